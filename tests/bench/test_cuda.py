@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tilewright.bench import cuda
+from tilewright.bench.budgets import calls
 from tilewright.bench.case import Case
 from tilewright.bench.compare import measure
 from tilewright.bench.devices import open_rig
@@ -121,6 +122,17 @@ def test_the_peer_takes_the_math_mode_only_while_it_runs(fake, monkeypatch):
     for math in ("tf32", "default", "bf16", "ieee"):
         Workload(case, cuda.CudaRig(), math).peers()
     assert seen == ["high", "highest", "medium", "highest"]
+
+
+def test_each_face_is_checked_and_takes_turns_with_torch(fake, monkeypatch):
+    turns = []
+    monkeypatch.setattr(calls, "_HOST_CASES", [Case(24, 40, 96)])
+    monkeypatch.setattr(calls, "_BURSTS", 2)
+    monkeypatch.setattr(calls, "repeat", lambda call, count: turns.append(call) or 1 + (call in turns[2:3]))
+    _, *faces = calls.host_times(cuda.CudaRig())
+    assert turns[2].func is torch.mm
+    assert turns[2:6] == turns[:5:-1]
+    assert [(each.measured, each.budget) for each in faces] == [(0.5, 1.25), (0.5, 1.0), (0.5, 0.6)]
 
 
 def test_torch_without_cuda_gets_advice(fake, monkeypatch):

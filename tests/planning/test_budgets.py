@@ -2,13 +2,10 @@
 
 import pytest
 
-from tilewright.kernels.gpu.hopper.supply import CHUNK_BYTES
+from tilewright.bench.budgets import planned
+from tilewright.targets import assembling_target
 
 from support import routine_for, run_python
-
-MIB = 1 << 20
-# Every small size, where the choice changes fastest; then sizes of each alignment in turn.
-SWEEP = [*range(1, 65), *(size + shift for size in range(72, 4096, 72) for shift in (0, 1, 2)), 4096]
 
 
 @pytest.mark.parametrize(
@@ -23,27 +20,12 @@ SWEEP = [*range(1, 65), *(size + shift for size in range(72, 4096, 72) for shift
     ],
 )
 def test_a_sweep_over_one_size_compiles_at_most_16_kernels(chip, dtype, layout, axis):
-    problems = ([size if each == axis else 1024 for each in "MNK"] for size in SWEEP)
-    schedules = (routine_for(chip, *sizes, dtype, layout).schedule for sizes in problems)
-    assert len({launch.kernel for schedule in schedules for launch in schedule.launches}) <= 16
-
-
-def extra_bytes(routine):
-    return routine.schedule.workspace_bytes + routine.schedule.counter_bytes
+    assert 1 < planned.compiles(assembling_target(chip), dtype, layout, axis).measured <= 16
 
 
 @pytest.mark.parametrize("chip", ["sm_90", "sm_80", "avx512"])
-@pytest.mark.parametrize("dtype", ["bf16", "f64"])
-def test_aligned_products_borrow_at_most_64_mib(chip, dtype):
-    sides = (8, 64, 256, 1024, 16384)
-    for m, n, k, batch in ((m, n, k, b) for m in sides for n in sides for k in (512, 1 << 20) for b in ((), (9,))):
-        assert extra_bytes(routine_for(chip, m, n, k, dtype, "NT", batch)) <= 64 * MIB, (m, n, k, batch)
-
-
-@pytest.mark.parametrize("sizes", [(4095, 4095, 4095), (4096, 50257, 769), (3, 9, 1_000_001), (60_001, 50_001, 20_001)])
-def test_repacking_takes_at_most_twice_the_operands_and_goes_in_chunks(sizes):
-    (m, n, k), routine = sizes, routine_for("sm_90", *sizes, "bf16")
-    assert extra_bytes(routine) <= 64 * MIB + min(2 * 2 * (m + n) * k, CHUNK_BYTES)
+def test_products_borrow_at_most_64_mib_and_repack_in_chunks_to_at_most_twice_their_size(chip):
+    assert [each for each in planned.memory(assembling_target(chip)) if not each.holds] == []
 
 
 @pytest.mark.parametrize("chip", ["sm_90", "avx512"])
@@ -56,7 +38,7 @@ def test_a_shared_operand_is_not_copied():
     for chip in ("sm_90", "avx512"):
         routine = routine_for(chip, 4_000_000, 4, 4, "f32")  # how a batch of 4x4 matrices with one b arrives
         assert routine.choice.name.startswith("tiny")
-        assert extra_bytes(routine) == 0
+        assert routine.schedule.workspace_bytes == routine.schedule.counter_bytes == 0
 
 
 def test_importing_leaves_the_heavy_libraries_alone():

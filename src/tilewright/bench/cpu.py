@@ -73,7 +73,7 @@ class CpuRig(Rig):
         calls = [contender(sets[0]) for contender in contenders]
         for call in calls:
             call()
-        return [Timer(partial(_repeat, call), settle=partial(time.sleep, PAUSE_SECONDS)) for call in calls]
+        return [Timer(partial(repeat, call), settle=partial(time.sleep, PAUSE_SECONDS)) for call in calls]
 
 
 def free_host_bytes() -> int:
@@ -85,7 +85,8 @@ def free_host_bytes() -> int:
     return min(limits)
 
 
-def _repeat(call: Call, count: int) -> float:
+def repeat(call: Call, count: int) -> float:
+    """The seconds that so many calls take."""
     start = time.perf_counter()
     for _ in range(count):
         call()

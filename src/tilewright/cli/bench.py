@@ -15,6 +15,7 @@ from tilewright.bench.rig import Rig
 from tilewright.bench.sweep import fastest_first, supporting, trial
 from tilewright.bench.timing import ROUNDS
 from tilewright.bench.workload import Workload, routine_for
+from tilewright.cli import budgets as budget_table
 from tilewright.cli import flags, interaction, records
 from tilewright.cli.saving import check_destinations, deliver
 from tilewright.cli.terminal import FAULT, fail, reading_the_call, work_through
@@ -39,6 +40,9 @@ def bench(
     all_instances: Annotated[
         bool, Option("--all-instances", help="Time every instance that supports the problem, without peers.")
     ] = False,
+    budgets: Annotated[
+        bool, Option("--budgets", help="Measure host time, import, first calls, compiles and memory instead.")
+    ] = False,
     suite: flags.Suite = None,
     group: flags.Groups = None,
     seed: flags.Seed = None,
@@ -48,6 +52,13 @@ def bench(
     save: flags.Save = None,
 ) -> None:
     """Check products, and time them beside cuBLAS, NumPy and torch."""
+    if budgets:
+        with reading_the_call():
+            problem = m, n, k, batch, dtype, layout, lda, ldb, ldc, suite, group, seed is not None, op != "matmul"
+            if any((*problem, math != "default", split_k, instance, batch_invariant, all_instances, save)):
+                raise ValueError("--budgets has its own problems, and takes only --target, --rounds and --json")
+            rig = open_rig(target)
+        budget_table.run(rig, rounds, json)
     with reading_the_call():
         check_destinations(save)
         if op.lower() not in ("matmul", "interaction"):

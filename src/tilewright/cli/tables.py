@@ -1,11 +1,12 @@
 """Results as tables for people."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import starmap, zip_longest
+from itertools import groupby, starmap, zip_longest
 from typing import TypeAlias
 
 from rich.text import Text
 
+from tilewright.bench.budgets.reading import Reading
 from tilewright.bench.logs.reading import Entry
 from tilewright.bench.totals import Total
 from tilewright.cli.figures import counted, duration, figure, standing
@@ -166,6 +167,26 @@ def tunings(outcomes: Iterable[tuple[Row, int, float | None]]) -> None:
         )
 
     _print((*_PROBLEM, "winner /split", *_SPEED, ">tried", ">over model"), starmap(cells, outcomes))
+
+
+def budgets(readings: Sequence[Reading]) -> None:
+    def amount(value: float | None, unit: str) -> str:
+        if value is None:
+            return ""
+        spelt = {"seconds": duration(value), "bytes": f"{value / 2**20:,.1f} MiB", "count": f"{value:.0f}"}
+        return spelt.get(unit, f"{value:.2f}")
+
+    def cells(each: Reading) -> Line:
+        if each.measured is None:
+            return Text.assemble(("  FAILED ", "bold red"), each.note)
+        verdict = {True: Text("holds", "green"), False: Text("OVER", "bold yellow"), None: Text()}[each.holds]
+        figures = amount(each.measured, each.unit), amount(each.budget, each.unit)
+        return [f"  {each.problem}", *figures, verdict, Text(each.note, "dim")]
+
+    lines: list[Line] = []
+    for cost, rows in groupby(readings, lambda each: each.cost):
+        lines += [Text(cost, "bold cyan"), *map(cells, rows)]
+    _print(("", ">measured", ">budget", "", ""), lines)
 
 
 def listing(entries: Sequence[Entry]) -> None:

@@ -1,0 +1,97 @@
+"""The costs of warm calls."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import truediv
+from statistics import geometric_mean, median
+
+import numpy as np
+
+from tilewright.arrays.view import CPU
+from tilewright.bench import suites
+from tilewright.bench.budgets.reading import Reading
+from tilewright.bench.case import Case
+from tilewright.bench.cpu import repeat
+from tilewright.bench.cuda import CudaRig
+from tilewright.bench.operands import Call, Contender
+from tilewright.bench.ours import forced_options
+from tilewright.bench.rig import Rig
+from tilewright.bench.timing import race
+from tilewright.bench.workload import Workload, routine_for
+from tilewright.planning.options import Options
+from tilewright.products.matmul import matmul, plan
+
+_BURSTS = 60
+_BURST_CALLS = 100  # a GPU's queue holds about 1,000 launches, and once it is full the host waits for the device
+_HOST_CASES = (
+    Case(64, 64, 64, dtype="bf16"),
+    Case(1024, 1024, 1024, dtype="bf16"),
+    Case(16, 32, 4096, dtype="bf16"),  # cuts K into slices
+    Case(301, 403, 205, dtype="bf16"),  # unaligned, and read in place
+    Case(1031, 1033, 1035, dtype="bf16"),  # repacked
+    Case(2048, 2048, 1024, dtype="f32"),  # split for the tensor cores
+)
+_FACES: dict[str, tuple[Contender, float]] = {
+    "tw.matmul": (lambda x: partial(matmul, x.a, x.b, out=x.out), 1.25),
+    "a Plan": (lambda x: partial(plan(x.a, x.b), x.a, x.b, out=x.out), 1.0),
+    "a bound Plan": (lambda x: plan(x.a, x.b).bind(x.a, x.b, out=x.out), 0.6),
+}
+_INVARIANT_ON_GPU = {"large": 1.2, "medium": 1.5, "decode": 1.5}
+_INVARIANT_ON_CPU = {"large": 1.2, "skinny": None}
+
+
+def _bursts(calls: Sequence[Call], drain: Callable[[], None]) -> list[list[float]]:
+    """For each call, its time on the host in every burst. They take turns, forwards and then backwards."""
+    times: list[list[float]] = [[] for _ in calls]
+    turns = list(zip(calls, times, strict=True))
+    for call in calls:
+        call()
+    for _ in range(_BURSTS):
+        for call, seconds in turns:
+            drain()
+            seconds.append(repeat(call, _BURST_CALLS) / _BURST_CALLS)
+        turns.reverse()
+    drain()
+    return times
+
+
+def host_times(rig: Rig) -> Iterator[Reading]:
+    a = np.ones((4, 4), np.float32)
+    (seconds,) = _bursts([partial(matmul, a, a, **forced_options(rig, Options()))], lambda: None)
+    yield Reading("a warm product of NumPy arrays", "4x4x4 f32 NN", median(seconds), 10e-6, "seconds")
+    if isinstance(rig, CudaRig):
+        for of_one_face in zip(*[list(_beside_torch(case, rig)) for case in _HOST_CASES], strict=True):
+            yield from of_one_face
+
+
+def _beside_torch(case: Case, rig: CudaRig) -> Iterator[Reading]:
+    import torch
+
+    workload, contenders = Workload(case, rig, sets=1), [contender for contender, _ in _FACES.values()]
+    for contender in contenders:
+        workload.judge(workload.compute(contender))
+    x, launches = workload.sets[0], len(routine_for(case, rig, Options()).schedule.launches)
+    peer, *ours = _bursts([partial(torch.mm, x.a, x.b, out=x.out), *(each(x) for each in contenders)], rig.wait)
+    for (face, (_, budget)), seconds in zip(_FACES.items(), ours, strict=True):
+        note = f"{median(seconds) * 1e6:.1f} µs against {median(peer) * 1e6:.1f}"
+        note += f", in {launches} launches" * (launches > 1)
+        ratio = median(map(truediv, seconds, peer))
+        yield Reading(f"host time of {face}, over torch.mm's", str(case), ratio, budget, note=note)
+
+
+def invariance(rig: Rig, rounds: int) -> Iterator[Reading]:
+    device = rig.target.device
+    for group, budget in (_INVARIANT_ON_CPU if device == CPU else _INVARIANT_ON_GPU).items():
+        ratios = {case: _slowdown(case, rig, rounds) for case in suites.load("full", device, [group])}
+        worst = max(ratios, key=ratios.__getitem__)
+        mean, note = geometric_mean(ratios.values()), f"worst {ratios[worst]:.2f} ({worst})"
+        yield Reading("time with batch_invariant, over the usual", f"the {group} group", mean, budget, note=note)
+
+
+def _slowdown(case: Case, rig: Rig, rounds: int) -> float:
+    both = Options(), Options(batch_invariant=True)
+    if len({routine_for(case, rig, options).choice for options in both}) == 1:
+        return 1.0  # the same kernel and launch
+    workload = Workload(case, rig)
+    usual, invariant = workload.timers(*map(workload.ours, both))
+    return race(usual, invariant, rounds).speed_up
