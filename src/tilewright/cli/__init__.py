@@ -6,7 +6,7 @@ import sys
 import typer
 
 from tilewright.bench.cpu import HANDICAPS
-from tilewright.cli import asm, bench, check, info, replay, report, tune, vendor
+from tilewright.cli import asm, bench, cache, check, info, replay, report, tune, vendor
 
 app = typer.Typer(
     help="Matrix multiplication that generates its own kernels.",
@@ -15,7 +15,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (info.info, bench.bench, check.check, replay.replay, report.report, tune.tune, asm.asm):
+for command in (info.info, bench.bench, check.check, replay.replay, report.report, tune.tune, asm.asm, cache.cache):
     app.command()(command)
 for tool in (vendor.rocblas_bench, vendor.hipblaslt_bench):
     app.command(context_settings=vendor.RAW_WORDS)(tool)

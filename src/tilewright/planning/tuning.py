@@ -46,17 +46,7 @@ def _describe(problem: Gemm) -> dict[str, object]:
     a, b, out = problem.a, problem.b, problem.out
     layout = "".join("N" if factor.row_major else "T" for factor in (a, b))
     aligned = all(each.line_alignment == 16 for each in (a, b, out))
-    values = (
-        _spelt(a),
-        _spelt(b),
-        _spelt(out),
-        problem.m,
-        problem.n,
-        problem.k,
-        problem.batch,
-        layout,
-        aligned,
-    )
+    values = (*map(_spelt, (a, b, out)), problem.m, problem.n, problem.k, problem.batch, layout, aligned)
     return dict(zip(_PROBLEM_FIELDS, values, strict=True)) | (
         {} if problem.math == _DEFAULTS["math"] else {"math": problem.math}
     )
@@ -75,13 +65,14 @@ def _key(entry: dict[str, Any]) -> str:
 def read_entries(path: Path) -> list[Any]:
     """A file's entries as they stand; none if there is no file."""
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise TuningFileError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
+        is_too_large = path.stat().st_size > MAX_FILE_BYTES
+        content = None if is_too_large else json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
         return []
-    except (OSError, json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise TuningFileError(f"{path} cannot be read as JSON ({error})") from error
+    if is_too_large:
+        raise TuningFileError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
     if not isinstance(content, dict) or "format" not in content or not isinstance(content.get("entries"), list):
         raise TuningFileError(f"{path} is not a tuning file: it needs a 'format' and a list of 'entries'")
     if content["format"] != FORMAT:
@@ -117,11 +108,11 @@ def look_up(problem: Gemm, target: Target) -> Winner | None:
     return _winners(path, (status.st_ino, status.st_mtime_ns, status.st_size)).get(_key(_describe(problem)))
 
 
-def store(problem: Gemm, target: Target, winner: Winner, seconds: float) -> Path:
+def store(problem: Gemm, target: Target, winner: Winner, seconds: float) -> None:
     """Add or replace one entry. All others stay, also those that another process adds meanwhile."""
     from filelock import FileLock
 
-    path = path_for(target)
+    path = path_for(target).resolve()  # a link to a shared file stays a link
     new = {
         **_describe(problem),
         "instance": winner.instance,
@@ -133,5 +124,4 @@ def store(problem: Gemm, target: Target, winner: Winner, seconds: float) -> Path
         kept = [entry for entry in read_entries(path) if not isinstance(entry, dict) or _key(entry) != _key(new)]
         lines = ",\n".join(f"  {json.dumps(entry)}" for entry in (*kept, new))
         text = f'{{"format": {FORMAT}, "device": {json.dumps(target.title)}, "entries": [\n{lines}\n]}}\n'
-        write_atomically(path, text.encode())
-    return path
+        write_atomically(path, text.encode(), durable=True)

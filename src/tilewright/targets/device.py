@@ -4,6 +4,7 @@ import ctypes
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,12 @@ class GpuDevice(CompiledTarget):
         """The driver's handle for a kernel."""
 
     def loaded(self, kernel: Kernel) -> tuple[Any, Binary]:
+        """Kernels stay loaded, since a captured graph may launch one at any time."""
         if kernel not in self._loaded:
             # Compiling sets off Python's collector, and what that frees may call the driver too.
             with self.driver.outside_capture():
                 binary = self.binary(kernel)
-                self._loaded[kernel] = self.load(kernel, binary), binary
+                self._loaded[kernel] = self.load(kernel, binary), replace(binary, code=b"")
         return self._loaded[kernel]
 
     def run_with_workspace(

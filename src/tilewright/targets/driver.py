@@ -1,16 +1,39 @@
 """What Tilewright needs of a GPU's driver, besides loading and launching. CUDA and HIP differ only in the spelling."""
 
+import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache, wraps
 from typing import Any, NamedTuple, TypeAlias
 
+from tilewright.targets.process import after_fork
+
 POOL_BYTES = 256 << 20  # of the memory given back, this much is held for the next call
+FORK_ADVICE = "start workers with multiprocessing's 'spawn' method, or fork before anything uses the GPU"
 
 Stream: TypeAlias = Any  # a raw handle, or the bindings' object for one
 
 
 class DriverError(RuntimeError):
     """The driver is missing, or refused a call."""
+
+
+def started_once(start: Callable[[], Any]) -> Callable[[], Any]:
+    """Keeps the bindings that `start` returns, and refuses them to a forked child, where no driver works."""
+    starter = None
+
+    @cache
+    @wraps(start)
+    def api() -> Any:
+        nonlocal starter
+        if starter not in (None, os.getpid()):
+            raise DriverError(f"this process was forked from one that had started the GPU's driver: {FORK_ADVICE}")
+        bindings, starter = start(), os.getpid()
+        return bindings
+
+    after_fork(api.cache_clear)
+    return api
 
 
 class Capture(NamedTuple):

@@ -1,13 +1,27 @@
 """The one door to LLVM's optimiser and code generators."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 
 from llvmlite import binding, ir
 
+from tilewright.targets.process import fork_safe_lock, uninterrupted
+
+_lock = fork_safe_lock()
+
+
+@contextmanager
+def in_use() -> Iterator[None]:
+    """Around every call of LLVM, disposals included. A fork or Ctrl-C in one would leave llvmlite's lock shut."""
+    with _lock, uninterrupted():
+        _initialise()
+        yield
+
 
 @cache
-def initialise() -> None:
+def _initialise() -> None:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
 
@@ -24,26 +38,37 @@ class Backend:
     features: str = ""
 
     def assembly(self, source: ir.Module | str) -> str:
-        machine, module = self._optimise(source)
-        return str(machine.emit_assembly(module))
+        with self._optimised(str(source)) as (machine, module):
+            return str(machine.emit_assembly(module))
 
     def object_code(self, source: ir.Module | str) -> bytes:
-        machine, module = self._optimise(source)
-        return bytes(machine.emit_object(module))
+        with self._optimised(str(source)) as (machine, module):
+            return bytes(machine.emit_object(module))
 
-    def _optimise(self, source: ir.Module | str) -> tuple[binding.TargetMachine, binding.ModuleRef]:
-        initialise()
-        machine = binding.Target.from_triple(self.triple).create_target_machine(
-            self.processor, self.features, opt=2, reloc="pic", codemodel="small"
-        )
-        module = binding.parse_assembly(str(source))
-        # Before it has a triple: amdgcn wants variables in an address space of their own, but none outlives SROA.
-        module.verify()
-        module.triple, module.data_layout = self.triple, str(machine.target_data)
+    @contextmanager
+    def _optimised(self, source: str) -> Iterator[tuple[binding.TargetMachine, binding.ModuleRef]]:
+        with in_use(), ExitStack() as owned:
+            own, target = owned.enter_context, binding.Target.from_triple(self.triple)
+            machine = own(
+                target.create_target_machine(self.processor, self.features, opt=2, reloc="pic", codemodel="small")
+            )
+            # A context keeps every type and constant that it has seen, so each module has its own.
+            module = own(binding.parse_assembly(source, own(binding.create_context())))
+            # Before it has a triple: amdgcn wants variables in an address space of their own, but none outlives SROA.
+            module.verify()
+            module.triple, module.data_layout = self.triple, str(own(machine.target_data))
+            _optimise(machine, module)
+            yield machine, module
+
+
+def _optimise(machine: binding.TargetMachine, module: binding.ModuleRef) -> None:
+    with binding.create_pipeline_tuning_options(speed_level=2) as options:
         # Kernels arrive unrolled and vectorised as their authors meant them.
-        options = binding.create_pipeline_tuning_options(speed_level=2)
         options.loop_unrolling = options.loop_interleaving = False
         options.loop_vectorization = options.slp_vectorization = False
-        passes = binding.create_pass_builder(machine, options)
-        passes.getModulePassManager().run(module, passes)
-        return machine, module
+        with binding.create_pass_builder(machine, options) as builder:
+            passes = builder.getModulePassManager()
+            passes.run(module, builder)
+            # Its `close` frees nothing, since the wrong base class comes first.
+            binding.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
+            passes.detach()

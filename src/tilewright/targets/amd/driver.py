@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from tilewright.targets.driver import POOL_BYTES, Capture, Driver, DriverError, Stream
+from tilewright.targets.driver import POOL_BYTES, Capture, Driver, DriverError, Stream, started_once
 
 OLDEST_RUNTIME = 60_000_000  # HIP 6.0, whose layout of a device's properties the bindings have
 _PER_THREAD_STREAM = 2  # a handle that stands for another stream in each thread
@@ -56,7 +56,7 @@ def _runtime() -> ctypes.CDLL:
     return runtime
 
 
-@cache
+@started_once
 def api() -> Any:
     """The bindings, with the runtime started."""
     _runtime()
@@ -65,7 +65,9 @@ def api() -> Any:
     if check(hip.hipRuntimeGetVersion()) < OLDEST_RUNTIME:
         raise DriverError("the HIP runtime is too old: install ROCm 6.0 or later")
     if status := hip.hipInit(0)[0]:
-        raise DriverError(f"the HIP runtime did not start: {status.name}")
+        raise DriverError(
+            f"the HIP runtime did not start ({status.name}): install the amdgpu driver, and check rocminfo"
+        )
     return hip
 
 
@@ -106,11 +108,11 @@ class HipDriver(Driver):
         self._freeing = threading.Lock()
 
     def is_current(self) -> bool:
-        return bool(check(self._hip.hipGetDevice()) == self._index)
+        return bool(check(api().hipGetDevice()) == self._index)
 
     @contextmanager
     def outside_capture(self) -> Iterator[None]:
-        hip = self._hip
+        hip = api()
         device = check(hip.hipGetDevice())
         check(hip.hipSetDevice(self._index))
         mode = self._exchange_capture_mode(hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed)

@@ -1,28 +1,45 @@
 """Loading object code into the process."""
 
 import itertools
-from functools import cache
+import weakref
+from functools import lru_cache
 
 from llvmlite import binding
 
 from tilewright.targets import llvm
 
-_libraries: list[object] = []  # code stays mapped only while its tracker lives
+_LIBRARIES_PER_JIT = 32  # a JIT takes 150 kB, and keeps 9 kB of each library that it has ever loaded
+
 _numbers = itertools.count()
+_unused: list[tuple[binding.LLJIT, binding.ResourceTracker]] = []  # the collector leaves these to the next load
+_permanent: list["Library"] = []
 
 
-@cache
-def _jit() -> binding.LLJIT:
+@lru_cache(1)
+def _jit(generation: int) -> binding.LLJIT:
     """ORC rather than MCJIT, which takes the process down on a symbol that it cannot resolve."""
-    llvm.initialise()
     return binding.create_lljit_compiler()
+
+
+class Library:
+    """Object code, which stays loaded as long as this lives."""
+
+    def __init__(self, code: bytes, *symbols: str) -> None:
+        builder = binding.JITLibraryBuilder().add_object_img(code)
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        with llvm.in_use():
+            while _unused:
+                _unused[0][1].close()  # while its JIT still lives
+                del _unused[0]
+            number = next(_numbers)
+            jit = _jit(number // _LIBRARIES_PER_JIT)
+            tracker = builder.link(jit, f"tilewright{number}")
+            weakref.finalize(self, _unused.append, (jit, tracker))
+        self.addresses: list[int] = [tracker[symbol] for symbol in symbols]
 
 
 def load(code: bytes, *symbols: str) -> list[int]:
     """The addresses of `symbols`, which stay valid for the life of the process."""
-    builder, jit = binding.JITLibraryBuilder().add_object_img(code), _jit()
-    for symbol in symbols:
-        builder.export_symbol(symbol)
-    library = builder.link(jit, f"tilewright{next(_numbers)}")
-    _libraries.append((jit, library))
-    return [library[symbol] for symbol in symbols]
+    _permanent.append(library := Library(code, *symbols))
+    return library.addresses

@@ -11,6 +11,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache as once
 
 import numpy as np
@@ -21,6 +22,7 @@ from tilewright.targets.host import loader
 from tilewright.targets.host.chips import HOST_TRIPLE
 from tilewright.targets.host.machine import SCRATCH_BYTES
 from tilewright.targets.llvm import Backend
+from tilewright.targets.process import after_fork, uninterrupted
 
 _HUGE_PAGE = 2 << 20
 _SPINS = 20_000  # about half a millisecond
@@ -134,32 +136,35 @@ class _Caller(threading.local):
 class _Pool:
     def __init__(self) -> None:
         self.job, self.in_use = _job(), threading.Lock()
-        self.gates: list[threading.Lock] = []  # one a worker; open when there may be work
+        self.workers: dict[threading.Lock, int] = {}  # threads' ids by their gates, which are open when there is work
         self.cores: set[int] = set()
-        self.workers: list[int] = []
         self.last_brief = 0.0  # when the last brief launch ended
 
     def wake(self, count: int, cores: set[int]) -> None:
         """Have exactly `count` workers, on the caller's cores, and get them spinning."""
-        while len(self.gates) > count:
-            self.workers.pop()
-            _open(self.gates.pop())
-        while len(self.gates) < count:
-            gate = threading.Lock()
-            worker = threading.Thread(target=self._work, args=(gate, _scratch()), name="tilewright", daemon=True)
-            self.gates.append(gate)
-            worker.start()
-            self.workers.append(worker.native_id or 0)
-        if cores != self.cores and hasattr(os, "sched_setaffinity"):
-            self.cores = cores
-            for worker_id in self.workers:
-                os.sched_setaffinity(worker_id, cores)
-        for gate in self.gates:
+        if len(self.workers) != count or cores != self.cores:
+            # Where the system grants no more threads, as at exit, those that there are do the work.
+            with uninterrupted(), suppress(RuntimeError, OSError):
+                self._staff(count, cores)
+        for gate in self.workers:
             _open(gate)
+
+    def _staff(self, count: int, cores: set[int]) -> None:
+        while len(self.workers) > count:
+            _open(self.workers.popitem()[0])
+        self.cores = cores
+        if hasattr(os, "sched_setaffinity"):
+            for worker_id in self.workers.values():
+                os.sched_setaffinity(worker_id, cores)
+        while len(self.workers) < count:
+            (gate := threading.Lock()).acquire()
+            worker = threading.Thread(target=self._work, args=(gate, _scratch()), name="tilewright", daemon=True)
+            worker.start()  # on the caller's cores
+            self.workers[gate] = worker.native_id or 0
 
     def _work(self, gate: threading.Lock, scratch: _Block) -> None:
         serve = _runtime()[1]
-        while gate.acquire() and gate in self.gates:
+        while gate.acquire() and gate in self.workers:
             serve(self.job.address, scratch.address)
 
 
@@ -170,9 +175,7 @@ def _open(gate: threading.Lock) -> None:
 
 _caller, _pool = _Caller(), _Pool()
 _thread_limit: int | None = None
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]  # threads do not survive a fork
+after_fork(_pool.__init__)  # type: ignore[misc]
 
 
 def _cores() -> set[int]:

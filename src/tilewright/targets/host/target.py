@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
 
 from llvmlite import binding
 
 from tilewright.arrays.view import CPU
 from tilewright.builder import Parameter, Program
+from tilewright.targets import llvm
 from tilewright.targets.arguments import packer
 from tilewright.targets.chips import Cpu
 from tilewright.targets.host import loader, pool
 from tilewright.targets.host.chips import CPUS, HOST_TRIPLE
 from tilewright.targets.host.machine import HostMachine
 from tilewright.targets.launch import Kernel, Launch
-from tilewright.targets.llvm import Backend
 from tilewright.targets.target import CompiledTarget, Launcher
 
+MAX_LOADED = 256  # kernels that stay loaded though no launcher holds them
 
+
+@cache
 def _features() -> Mapping[str, bool]:
-    return binding.get_host_cpu_features() if HOST_TRIPLE.startswith("x86") else {}
+    with llvm.in_use():
+        return binding.get_host_cpu_features() if HOST_TRIPLE.startswith("x86") else {}
 
 
 def can_run(chip: Cpu) -> bool:
@@ -42,10 +47,11 @@ class HostTarget(CompiledTarget):
 
     def __init__(self, chip: Cpu) -> None:
         self.name, self.chip = f"cpu:{chip.name}", chip
-        self.title = f"{platform.machine()} {binding.get_host_cpu_name()} ({chip.name})"
+        with llvm.in_use():
+            self.title = f"{platform.machine()} {binding.get_host_cpu_name()} ({chip.name})"
         features = ",".join(f"+{feature}" for feature in chip.needs)
-        self.machine, self.backend = HostMachine(chip), Backend(chip.triple, chip.model, features)
-        self._loaded: dict[Kernel, tuple[int, tuple[Parameter, ...]]] = {}
+        self.machine, self.backend = HostMachine(chip), llvm.Backend(chip.triple, chip.model, features)
+        self._loaded = lru_cache(MAX_LOADED)(self._load)
 
     @classmethod
     def native(cls, name: str | None = None) -> HostTarget:
@@ -60,12 +66,12 @@ class HostTarget(CompiledTarget):
     def code(self, program: Program) -> bytes:
         return self.backend.object_code(program.module)
 
+    def _load(self, kernel: Kernel) -> tuple[loader.Library, tuple[Parameter, ...]]:
+        binary = self.binary(kernel)
+        return loader.Library(binary.code, kernel.name), binary.parameters
+
     def launcher(self, launch: Launch, slots: Sequence[str]) -> Launcher:
-        kernel, groups = launch.kernel, launch.groups
-        if kernel not in self._loaded:
-            binary = self.binary(kernel)
-            self._loaded[kernel] = loader.load(binary.code, kernel.name)[0], binary.parameters
-        entry, parameters = self._loaded[kernel]
+        (library, parameters), groups = self._loaded(launch.kernel), launch.groups
         pack = packer(parameters, launch.arguments, slots)
         run = pool.runner(launch.seconds, groups)
-        return lambda values, stream: run(entry, pack(values), groups)
+        return lambda values, stream: run(library.addresses[0], pack(values), groups)  # and keeps it loaded

@@ -2,15 +2,24 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
-from tilewright.targets.driver import POOL_BYTES, Capture, Driver, DriverError, Stream
+from tilewright.targets.driver import FORK_ADVICE, POOL_BYTES, Capture, Driver, DriverError, Stream, started_once
 
 OLDEST_DRIVER = 12000  # the first with PTX 8.0
+_INSTALL = "install one of version 525 or later"
+_ADVICE = {
+    "CUDA_ERROR_NOT_INITIALIZED": f"if this process was forked, {FORK_ADVICE}",
+    "CUDA_ERROR_NO_DEVICE": "it sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES",
+    "CUDA_ERROR_STUB_LIBRARY": f"this libcuda is the toolkit's stub, and no driver; {_INSTALL}",
+    "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": "its library and its kernel module differ; reboot, or install it again",
+    "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": "it is too old for this GPU's code; install a later one",
+    "CUDA_ERROR_JIT_COMPILER_NOT_FOUND": "install its library libnvidia-ptxjitcompiler",
+}
 
 
-@cache
+@started_once
 def api() -> Any:
     """The bindings, with the driver started."""
     try:
@@ -18,22 +27,29 @@ def api() -> Any:
     except ImportError as error:
         raise DriverError("NVIDIA GPUs need the 'cuda' extra: pip install cuda-bindings") from error
     try:
-        status = driver.cuInit(0)[0]
-    except (RuntimeError, OSError) as error:
-        raise DriverError("no NVIDIA driver was found: install one of version 525 or later") from error
-    if status:
-        raise DriverError(f"the NVIDIA driver did not start: {status.name}")
-    if check(driver.cuDriverGetVersion()) < OLDEST_DRIVER:
-        raise DriverError("the NVIDIA driver is too old: install one of version 525 or later")
+        outcome = driver.cuInit(0)
+    except (RuntimeError, OSError) as error:  # also from a driver so old that the bindings cannot load it
+        raise DriverError(f"no usable NVIDIA driver was found: {_INSTALL}") from error
+    check(outcome)
+    if (version := check(driver.cuDriverGetVersion())) < OLDEST_DRIVER:
+        raise DriverError(f"the NVIDIA driver is too old: {_INSTALL}")
+    if (major := version // 1000) < driver.CUDA_VERSION // 1000:
+        try:
+            driver.cuStreamGetCaptureInfo(0)  # of the functions that we call, the one that has changed last
+        except RuntimeError as error:
+            raise DriverError(
+                f"the NVIDIA driver is too old for these bindings: install a later one, or "
+                f"pip install 'cuda-bindings=={major}.*'"
+            ) from error
     return driver
 
 
 def check(outcome: tuple[Any, ...]) -> Any:
     """The result of a driver call, or its failure as an exception."""
     if outcome[0]:
-        if outcome[0].name == "CUDA_ERROR_OUT_OF_MEMORY":
+        if (name := outcome[0].name) == "CUDA_ERROR_OUT_OF_MEMORY":
             raise MemoryError("the GPU is out of memory")
-        raise DriverError(f"the NVIDIA driver reported {outcome[0].name}")
+        raise DriverError(f"the NVIDIA driver reported {name}" + (f": {_ADVICE[name]}" if name in _ADVICE else ""))
     return outcome[1] if len(outcome) == 2 else outcome[1:]
 
 
@@ -63,7 +79,7 @@ class CudaDriver(Driver):
         self._cu, self._context, self._index = api(), context, index
 
     def is_current(self) -> bool:
-        return int(self._cu.cuCtxGetCurrent()[1]) == int(self._context)
+        return int(check(api().cuCtxGetCurrent())) == int(self._context)
 
     def outside_capture(self) -> AbstractContextManager[None]:
         return outside_capture(self._context)
