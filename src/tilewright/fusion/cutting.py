@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from tilewright.fusion.trace import Contraction, Factor, Goal, Trace
+from tilewright.fusion.trace import NO_BUFFER, Contraction, Factor, Goal, Trace
 from tilewright.graph.expression import Input
 
 
@@ -20,7 +20,7 @@ class Cut:
     goals: tuple[Goal, ...]
 
 
-def are_twins(first: Contraction, second: Contraction) -> bool:
+def _are_twins(first: Contraction, second: Contraction) -> bool:
     """Whether they share one factor, and their others are matrices that lie alike and have no scales along K."""
 
     def layout(factor: Factor) -> object:
@@ -30,31 +30,30 @@ def are_twins(first: Contraction, second: Contraction) -> bool:
             factor.scale and factor.scale.view.shape,
         )
 
-    problem = first.request().problem
+    problem = first.request.problem
     if problem.is_encoded or problem.form.accumulator.is_complex:
         return False
-    return any(
-        first[shared] == second[shared] and layout(first[1 - shared]) == layout(second[1 - shared]) for shared in (0, 1)
+    return (first.a == second.a and layout(first.b) == layout(second.b)) or (
+        first.b == second.b and layout(first.a) == layout(second.a)
     )
 
 
 class _Cutter:
     def __init__(self, trace: Trace) -> None:
         self._trace, self.cuts = trace, list[Cut]()
-        self._ready = set(range(-1, trace.arguments))  # buffers
-
-    def _names(self, goal: Goal) -> list[str]:
-        return list(dict.fromkeys(node.name for node in goal.expression.walk() if isinstance(node, Input)))
+        self._ready = {NO_BUFFER, *range(trace.arguments)}  # buffers
 
     def _pending(self, goal: Goal) -> list[str]:
         """Its products that no kernel has stored."""
-        return [name for name in self._names(goal) if name not in self._trace.arrays]
+        return [name for name in goal.names if name not in self._trace.arrays]
 
     def _buffers(self, goal: Goal) -> set[int]:
         trace, needed = self._trace, set[int]()
-        for name in self._names(goal):
-            arrays = [trace.arrays[name]] if name in trace.arrays else [x.data for x in trace.products[name]]
-            needed |= {each.buffer for each in arrays}
+        for name in goal.names:
+            if name in trace.arrays:
+                needed.add(trace.arrays[name].buffer)
+            else:
+                needed |= {trace.products[name].a.data.buffer, trace.products[name].b.data.buffer}
         return needed
 
     def needed_for(self, results: Iterable[int]) -> list[Goal]:
@@ -67,13 +66,13 @@ class _Cutter:
 
     def _kept(self, product: str) -> Goal:
         """The goal of storing a product's sums. Later kernels read them under the product's name."""
-        problem = (request := self._trace.products[product].request()).problem
-        dtype = problem.form.accumulator
+        request = self._trace.products[product].request
+        dtype = request.problem.form.accumulator
         self._trace.arrays[product] = self._trace.new_buffer(dtype, request.shape)
         return Goal(Input(product, dtype), self._trace.arrays[product])
 
     def _fits(self, product: str, goal: Goal) -> bool:
-        request, view = self._trace.products[product].request(), goal.target.view
+        request, view = self._trace.products[product].request, goal.target.view
         return request.shape == view.shape and (view.dtype.is_complex or not request.out.dtype.is_complex)
 
     def _hosts(self, goal: Goal, later: list[Goal]) -> tuple[str, ...]:
@@ -81,7 +80,7 @@ class _Cutter:
         products, mine = self._trace.products, [name for name in self._pending(goal) if self._fits(name, goal)]
         others = [name for each in later if self._buffers(each) <= self._ready for name in self._pending(each)]
         pairs = [*combinations(mine, 2), *((mine[-1], name) for name in others if mine and name not in mine)]
-        return next((pair for pair in pairs if are_twins(*(products[name] for name in pair))), tuple(mine[-1:]))
+        return next((pair for pair in pairs if _are_twins(*(products[name] for name in pair))), tuple(mine[-1:]))
 
     def _add(self, products: tuple[str, ...], goals: list[Goal]) -> None:
         self.cuts.append(Cut(products, tuple(goals)))

@@ -60,7 +60,7 @@ class Fused:
 
     def assembly(self, *args: Any, **kwargs: Any) -> str:
         """Their generated code."""
-        return "\n".join(step.assembly() for step in self._program_for(args, kwargs).steps)
+        return self._program_for(args, kwargs).assembly()
 
     def _program_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
         if args or kwargs:

@@ -11,15 +11,13 @@ import numpy as np
 
 from tilewright.arrays.dtypes import ELEMENT_TYPES, DType, as_dtype, bool8, f32, i64, u8, u64
 from tilewright.arrays.view import View
-from tilewright.fusion.promotion import Typed, common, kind_of, of_number, working
-from tilewright.fusion.trace import Stored, Trace, TraceError
+from tilewright.fusion.promotion import BOOL, COMPLEX, REAL, WHOLE, Typed, common, kind_of, of_number, working
+from tilewright.fusion.trace import NO_BUFFER, Stored, Trace, TraceError
 from tilewright.fusion.traced import OPERATIONS, Traced, TracedQuantized, multiplied
 from tilewright.graph.activations import ACTIVATIONS
 from tilewright.graph.expression import Apply, Constant, Expression, Position, apply, convert
 from tilewright.planning.request import broadcast_shape
 
-BOOL, WHOLE, REAL, COMPLEX = range(4)
-NO_BUFFER = -1  # of an array that only counts positions
 _LARGEST_UNROLLED_POWER = 64
 
 
@@ -34,12 +32,11 @@ def _traced(name: str, operands: tuple[object, ...]) -> list[Traced]:
             raise TraceError(f"{name} takes traced values and numbers, not a {type(each).__name__}: {mend}")
     if not traces:
         raise TraceError(f"{name} needs a traced value among its operands: for plain numbers, use Python's own")
-    for trace in traces:
-        trace.count_operation()
-    return [each if isinstance(each, Traced) else constant(traces[0], each) for each in operands]
+    traces[0].count_operation(*traces[1:])
+    return [each if isinstance(each, Traced) else _constant(traces[0], each) for each in operands]
 
 
-def constant(trace: Trace, number: Any) -> Traced:
+def _constant(trace: Trace, number: Any) -> Traced:
     number = number.item() if isinstance(number, np.generic) else number
     typed = of_number(number)
     return Traced(trace, Constant(number, working(typed.dtype)), (), typed)
@@ -207,12 +204,12 @@ def _mixed(word: Expression) -> Expression:
     return apply("xor", word, apply("shift_right", word, 31))
 
 
-def matmul(a: Any, b: Any) -> Traced:
+def _matmul(a: Any, b: Any) -> Traced:
     for factor in (a, b):
         if not isinstance(factor, Traced | TracedQuantized):
             raise TraceError(f"'@' takes traced arrays, not a {type(factor).__name__}: pass it as an argument")
     return multiplied(a, b)
 
 
-OPERATIONS.update(power=power, pow=power, where=where, clip=clip, clamp=clip, astype=astype, to=astype, matmul=matmul)
-OPERATIONS.update(float=partial(astype, dtype=f32))
+OPERATIONS.update(power=power, pow=power, where=where, clip=clip, clamp=clip, matmul=_matmul)
+OPERATIONS.update(astype=astype, to=astype, float=partial(astype, dtype=f32))

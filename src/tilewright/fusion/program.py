@@ -7,6 +7,7 @@ import sysconfig
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import groupby
 from math import prod
 from pathlib import Path
@@ -18,13 +19,14 @@ from tilewright.arrays.scaled import Encoding, unpacked_shape
 from tilewright.arrays.view import View
 from tilewright.fusion.cutting import cut
 from tilewright.fusion.promotion import of_number, working
-from tilewright.fusion.steps import Step, Tiling
+from tilewright.fusion.steps import ElementwiseStep, ProductStep, Tiling
 from tilewright.fusion.trace import Stored, Trace, TraceError
 from tilewright.fusion.traced import Traced, TracedQuantized
 from tilewright.graph.expression import Scalar
 from tilewright.planning.options import Options
 from tilewright.products import log
 from tilewright.targets import find_target
+from tilewright.targets.target import Launcher
 
 _NOWHERE = 4096  # the address of an array that only counts positions
 _PACKAGE = Path(__file__).parents[1]
@@ -62,28 +64,33 @@ class Program:
         cuts = [
             each for each in cut(trace, (x.buffer for x in self._results)) if 0 not in each.goals[0].target.view.shape
         ]
-        self.steps = [Step(each, trace, self.target, settings.options, settings.tiling) for each in cuts]
-        self._lines = [
-            log.line_of(each.request(), settings.options.math)
-            for step in self.steps
-            for each in step.products
-            if log.PATH
+        self._steps = [
+            ProductStep(each, trace, self.target, settings.options)
+            if each.products
+            else ElementwiseStep(each, trace, self.target, settings.tiling)
+            for each in cuts
         ]
+        logged = (trace.products[name].request for each in cuts for name in each.products if log.PATH)
+        self._lines = [log.line_of(request, settings.options.math) for request in logged]
         self._buffers, self._stream = len(trace.names) - trace.arguments, library.current_stream(self.device)
         stored = {goal.target.buffer: _as_bytes(goal.target.view) for each in cuts for goal in each.goals}
         stored |= {each.buffer: each.view for each in self._results}
         self._allocators = [(buffer, library.allocator(view, first.given)) for buffer, view in stored.items()]
 
+    @cached_property
+    def _launchers(self) -> list[Launcher]:
+        return [step.prepare() for step in self._steps]
+
     def run(self, values: list[Any]) -> Any:
         """`values` are the arguments' addresses and numbers."""
-        library, launchers, stream = self.library, [step.launcher for step in self.steps], self._stream()
+        library, launchers, stream = self.library, self._launchers, self._stream()
         values, arrays = [*values, *[0] * self._buffers, _NOWHERE], {}
         for buffer, allocate in self._allocators:
             arrays[buffer] = array = allocate()
             values[buffer] = library.address(array)
         for line in self._lines:
             log.write(line)
-        for step, launch in zip(self.steps, launchers, strict=True):
+        for step, launch in zip(self._steps, launchers, strict=True):
             launch(
                 tuple([values[buffer] + offset if offset else values[buffer] for buffer, offset in step.places]), stream
             )
@@ -94,9 +101,12 @@ class Program:
         return self._rebuild(results)
 
     def explain(self) -> str:
-        count = len(self.steps)
-        lines = (f"{number}. {step.explain()}" for number, step in enumerate(self.steps, 1))
+        count = len(self._steps)
+        lines = (f"{number}. {step.explain()}" for number, step in enumerate(self._steps, 1))
         return "\n".join((f"{count} kernel{'s' * (count != 1)} on {self.target.title}", *lines))
+
+    def assembly(self) -> str:
+        return "\n".join(step.assembly() for step in self._steps)
 
 
 def _as_bytes(view: View) -> View:
@@ -109,7 +119,7 @@ def _stand_ins(trace: Trace, arguments: Sequence[Argument], views: dict[int, Vie
     for number, (name, given, is_array, encoding) in enumerate(arguments):
         if not is_array:
             typed = of_number(given)
-            stand_ins.append(Traced(trace, Scalar(f"s{number}", dtype=working(typed.dtype)), (), typed))
+            stand_ins.append(Traced(trace, Scalar(trace.name_scalar(number), dtype=working(typed.dtype)), (), typed))
         elif encoding is not None:
             data = replace(
                 views[number], dtype=encoding.dtype, shape=unpacked_shape(views[number].shape, encoding.packing)

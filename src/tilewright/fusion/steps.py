@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from tilewright.fusion.cutting import Cut
-from tilewright.fusion.trace import Stored, Trace
+from tilewright.fusion.trace import NO_BUFFER, Contraction, Stored, Trace
 from tilewright.graph.expression import Also, Expression, Input, Position, Product, Scalar, substitute
 from tilewright.kernels.elementwise import Elementwise, Tiles
 from tilewright.matrix import Matrix
 from tilewright.planning.options import Options
-from tilewright.planning.ranking import choose, schedule_of
+from tilewright.planning.routine import Routine
 from tilewright.problem import Gemm
-from tilewright.targets.launch import Schedule
 from tilewright.targets.target import Launcher, Target
 
 MAX_ARRAYS = 48  # of one kernel, whose arguments must fit 4 KiB
@@ -47,80 +46,114 @@ class Tiling:
         vars(self)["shared"] = (self.shared,) if isinstance(self.shared, str) else tuple(self.shared)
 
 
-class Step:
-    def __init__(self, cut: Cut, trace: Trace, target: Target, options: Options, tiling: Tiling | None) -> None:
-        self._cut, self._trace, self._target, self._options = cut, trace, target, options
-        self.products = [trace.products[name] for name in cut.products]
-        self._sources: dict[str, Stored] = {f"y{number}": goal.target for number, goal in enumerate(cut.goals)}
-        self._outputs, nodes = list(self._sources), [node for goal in cut.goals for node in goal.expression.walk()]
-        names = (node.name for node in nodes if isinstance(node, Input | Position) and node.name not in cut.products)
-        self._sources |= {name: trace.arrays[name] for name in names}
-        if len(self._sources) > MAX_ARRAYS:
-            raise ValueError(f"a kernel would take {len(self._sources)} arrays, and the limit is {MAX_ARRAYS}")
-        self._scalars = list(dict.fromkeys(node.name for node in nodes if isinstance(node, Scalar)))
-        self._tensors = list(self._sources)
-        self.schedule, self.description = self._gemm() if cut.products else self._elementwise(tiling)
+class Step(ABC):
+    """One kernel. `factors` are the arrays of its products, by slot."""
+
+    def __init__(self, cut: Cut, trace: Trace, factors: dict[str, Stored]) -> None:
+        self._names, nodes = trace.names, [node for goal in cut.goals for node in goal.expression.walk()]
+        read = (node.name for node in nodes if isinstance(node, Input | Position) and node.name not in cut.products)
+        self._outputs = {f"y{number}": goal.target for number, goal in enumerate(cut.goals)}
+        self._inputs = {name: trace.arrays[name] for name in read}
+        self._tensors = self._outputs | self._inputs
+        if len(self._tensors) > MAX_ARRAYS:
+            raise ValueError(f"a kernel would take {len(self._tensors)} arrays, and the limit is {MAX_ARRAYS}")
         # What each slot holds: the value of a buffer, and so many bytes more.
-        self.places = [(each.buffer, each.offset) for each in self._sources.values()]
-        self.places += [(int(name.removeprefix("s")), 0) for name in self._scalars]
+        places = {slot: (each.buffer, each.offset) for slot, each in (self._tensors | factors).items()}
+        places |= {node.name: (trace.scalars[node.name], 0) for node in nodes if isinstance(node, Scalar)}
+        self._slots, self.places = tuple(places), tuple(places.values())
+        sums: dict[Expression, Expression] = {
+            node: Product(cut.products.index(node.name), node.dtype)
+            for node in nodes
+            if isinstance(node, Input) and node.name in cut.products
+        }
+        self._values = {slot: substitute(x.expression, sums) for slot, x in zip(self._outputs, cut.goals, strict=True)}
 
-    @cached_property
-    def launcher(self) -> Launcher:
-        return self._target.prepare(self.schedule, (*self._sources, *self._scalars))
+    @abstractmethod
+    def prepare(self) -> Launcher:
+        """Compile it. The launcher takes a value for each of `places`."""
 
-    def assembly(self) -> str:
-        return "\n".join(map(self._target.assembly, dict.fromkeys(each.kernel for each in self.schedule.launches)))
+    @abstractmethod
+    def assembly(self) -> str: ...
 
-    def _storing(self, outputs: Sequence[str], then: Expression) -> Expression:
-        for name in outputs:
-            then = Also(name, self._expression(self._outputs.index(name)), then)
-        return then
+    @abstractmethod
+    def _title(self) -> str: ...
 
-    def _expression(self, number: int) -> Expression:
-        expression, products = self._cut.goals[number].expression, self._cut.products
-        sums = [node for node in expression.walk() if isinstance(node, Input) and node.name in products]
-        return substitute(expression, {node: Product(products.index(node.name), node.dtype) for node in sums})
-
-    def _matrices(self, shaped: Callable[[str, Stored], Matrix]) -> list[Matrix]:
-        return [shaped(name, self._sources[name]) for name in self._tensors]
-
-    def _elementwise(self, tiling: Tiling | None) -> tuple[Schedule, str]:
-        shape, names = self._cut.goals[0].target.view.shape, self._trace.names
-        tensors = self._matrices(
-            lambda name, x: Matrix(name, x.view.dtype, x.view.shape, x.view.strides).broadcast(shape)
-        )
-        tiles = None
-        if tiling is not None:
-            staged = (name for name, x in self._sources.items() if x.buffer >= 0 and names[x.buffer] in tiling.shared)
-            tiles = Tiles(tiling.macro, tiling.thread, tuple(staged))
-        kernel = Elementwise(self._storing(self._outputs, self._expression(0)), tensors, self._target.chip, tiles)
-        macro, thread = ("x".join(map(str, each)) for each in (kernel.tiles.macro, kernel.tiles.thread))
-        staging = "".join(
-            f", {names[self._sources[name].buffer]} through shared memory" for name in kernel.tiles.staged
-        )
-        return kernel.schedule(), f"element-wise, macro tile {macro}, thread tile {thread}{staging}"
-
-    def _gemm(self) -> tuple[Schedule, str]:
-        first, *twins = self.products
-        request, chip = first.request(), self._target.chip
-        factors = list(request.factors[:2])
-        out, *inputs = self._matrices(lambda name, array: request.like_result(name, array.view))
-        for index, (slot, factor) in enumerate(zip("ab", first, strict=True)):
-            self._sources |= {slot: factor.data} | ({f"{slot}.scale": factor.scale} if factor.scale else {})
-            for other in (twin[index].data for twin in twins if twin[1 - index] == first[1 - index]):
-                alignment = min(other.view.alignment, factor.data.view.alignment)
-                factors[index], self._sources["twin"] = replace(factors[index], twin="twin", alignment=alignment), other
-        epilogue = self._storing(self._outputs[1:], self._expression(0))
-        problem = Gemm(factors[0], factors[1], out, epilogue, tuple(inputs)).normalised(self._options.math)
-        choice = choose(problem, self._target, self._options)
-        products = " and ".join(" @ ".join(self._trace.names[x.data.buffer] for x in each) for each in self.products)
-        split = f" in {choice.split_k} slices" * (choice.split_k > 1)
-        return schedule_of(choice, problem, chip), f"{products} on {choice.name}{split}"
+    def _storing(self, outputs: Sequence[str]) -> Expression:
+        """The first result's value, which stores these results on the way."""
+        value = self._values["y0"]
+        for slot in outputs:
+            value = Also(slot, self._values[slot], value)
+        return value
 
     def explain(self) -> str:
-        names, inputs = self._trace.names, self._tensors[len(self._outputs) :]
-        read = dict.fromkeys(names[buffer] for name in inputs if (buffer := self._sources[name].buffer) >= 0)
-        written = (
-            f"{names[x.buffer]} ({x.view.dtype}, {x.view.shape})" for x in map(self._sources.__getitem__, self._outputs)
-        )
-        return self.description + f"; reads {', '.join(read)}" * bool(read) + f"; stores {', '.join(written)}"
+        read = dict.fromkeys(self._names[x.buffer] for x in self._inputs.values() if x.buffer != NO_BUFFER)
+        written = (f"{self._names[x.buffer]} ({x.view.dtype}, {x.view.shape})" for x in self._outputs.values())
+        return self._title() + f"; reads {', '.join(read)}" * bool(read) + f"; stores {', '.join(written)}"
+
+
+class ElementwiseStep(Step):
+    def __init__(self, cut: Cut, trace: Trace, target: Target, tiling: Tiling | None) -> None:
+        super().__init__(cut, trace, {})
+        shape, tiles = cut.goals[0].target.view.shape, None
+        tensors = [
+            Matrix(slot, x.view.dtype, x.view.shape, x.view.strides).broadcast(shape)
+            for slot, x in self._tensors.items()
+        ]
+        if tiling is not None:
+            shared = [buffer for buffer, name in enumerate(trace.names) if name in tiling.shared]
+            tiles = Tiles(
+                tiling.macro, tiling.thread, tuple(slot for slot, x in self._inputs.items() if x.buffer in shared)
+            )
+        kernel = Elementwise(self._storing(list(self._outputs)), tensors, target.chip, tiles)
+        self._target, self._tiles, self._launch = target, kernel.tiles, kernel.launch()
+
+    def prepare(self) -> Launcher:
+        return self._target.launcher(self._launch, self._slots)
+
+    def assembly(self) -> str:
+        return self._target.assembly(self._launch.kernel)
+
+    def _title(self) -> str:
+        macro, thread = ("x".join(map(str, each)) for each in (self._tiles.macro, self._tiles.thread))
+        staged = (f", {self._names[self._inputs[slot].buffer]} through shared memory" for slot in self._tiles.staged)
+        return f"element-wise, macro tile {macro}, thread tile {thread}{''.join(staged)}"
+
+
+class ProductStep(Step):
+    """A product, or two that share a factor, with all else as the epilogue."""
+
+    def __init__(self, cut: Cut, trace: Trace, target: Target, options: Options) -> None:
+        self._products = [trace.products[name] for name in cut.products]
+        a, b, arrays = _factors(*self._products)
+        super().__init__(cut, trace, arrays)
+        out, *inputs = (self._products[0].request.like_result(slot, x.view) for slot, x in self._tensors.items())
+        problem = Gemm(a, b, out, self._storing(list(self._outputs)[1:]), tuple(inputs))
+        self._routine = Routine(problem, options, target, self._slots)
+
+    def prepare(self) -> Launcher:
+        return self._routine.launcher
+
+    def assembly(self) -> str:
+        return self._routine.assembly()
+
+    def _title(self) -> str:
+        choice, names = self._routine.choice, self._names
+        assert choice is not None
+        products = " and ".join(f"{names[x.a.data.buffer]} @ {names[x.b.data.buffer]}" for x in self._products)
+        return f"{products} on {choice.name}" + f" in {choice.split_k} slices" * (choice.split_k > 1)
+
+
+def _factors(product: Contraction, twin: Contraction | None = None) -> tuple[Matrix, Matrix, dict[str, Stored]]:
+    """a and b, and the arrays behind their slots."""
+    a, b, _ = product.request.factors
+    given = {"a": product.a.data, "a.scale": product.a.scale, "b": product.b.data, "b.scale": product.b.scale}
+    arrays = {slot: each for slot, each in given.items() if each}
+
+    def twinned(matrix: Matrix, other: Stored) -> Matrix:
+        return replace(matrix, twin="twin", alignment=min(matrix.alignment, other.view.alignment))
+
+    if twin is None:
+        return a, b, arrays
+    if twin.a == product.a:
+        return a, twinned(b, twin.b.data), arrays | {"twin": twin.b.data}
+    return twinned(a, twin.a.data), b, arrays | {"twin": twin.a.data}

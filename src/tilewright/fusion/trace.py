@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.scaled import Encoding
 from tilewright.arrays.view import Device, View
-from tilewright.graph.expression import Expression
+from tilewright.graph.expression import Expression, Input
 from tilewright.planning.request import Number, Request, Scaling
 
 MAX_OPERATIONS = 2000
+NO_BUFFER = -1  # of an array that only counts positions
 
 
 class TraceError(TypeError):
@@ -37,13 +40,15 @@ class Factor(NamedTuple):
         return Scaling(self.scale.view, self.encoding) if self.scale and self.encoding else None
 
 
-class Contraction(NamedTuple):
+@dataclass(frozen=True)
+class Contraction:
     a: Factor
     b: Factor
 
-    def request(self, out: View | None = None) -> Request:
-        a, b = self
-        return Request(a.data.view, b.data.view, out, None, None, Number.ONE, None, None, None, (a.scaling, b.scaling))
+    @cached_property
+    def request(self) -> Request:
+        a, b = self.a, self.b
+        return Request(a.data.view, b.data.view, None, None, None, Number.ONE, None, None, None, (a.scaling, b.scaling))
 
 
 @dataclass(frozen=True)
@@ -53,27 +58,40 @@ class Goal:
     expression: Expression
     target: Stored
 
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """Of the arrays and the products that it reads."""
+        return tuple(dict.fromkeys(node.name for node in self.expression.walk() if isinstance(node, Input)))
+
 
 class Trace:
-    """Expressions name its arrays and its products as `Input`s, and its scalars by the numbers of their buffers."""
+    """Expressions name its arrays and its products as `Input`s, and its numbers as `Scalar`s."""
 
     def __init__(self, device: Device, names: list[str]) -> None:
         self.device, self.names, self.arguments = device, names, len(names)  # a name for each buffer
         self.arrays: dict[str, Stored] = {}
         self.products: dict[str, Contraction] = {}
+        self.scalars: dict[str, int] = {}  # their buffers
         self.goals: list[Goal] = []  # each after those that it needs
         self.is_open, self._operations = True, 0
 
-    def count_operation(self) -> None:
+    def count_operation(self, *others: Trace) -> None:
+        """`others` are the traces of its other operands, whose names would mean other arrays in this one."""
         self._operations += 1
-        if not self.is_open:
+        if not all(each.is_open for each in (self, *others)):
             raise TraceError("a traced value has outlived the call that made it: return it, do not keep it")
+        if any(each is not self for each in others):
+            raise TraceError("a traced value belongs to another fused function: pass it to this one as an argument")
         if self._operations > MAX_OPERATIONS:
             raise TraceError(f"a fused function has at most {MAX_OPERATIONS} operations: cut it into several")
 
     def name_of(self, array: Stored) -> str:
         name = next((name for name, each in self.arrays.items() if each == array), f"x{len(self.arrays)}")
         self.arrays[name] = array
+        return name
+
+    def name_scalar(self, buffer: int) -> str:
+        self.scalars[name := f"s{buffer}"] = buffer
         return name
 
     def name_product(self, product: Contraction) -> str:
@@ -86,14 +104,12 @@ class Trace:
         return Stored(len(self.names) - 1, View.contiguous(dtype, shape, self.device))
 
     def store(
-        self, expression: Expression, dtype: DType, shape: tuple[int, ...], *, besides: set[int] | None = None
+        self, expression: Expression, dtype: DType, shape: tuple[int, ...], besides: Container[int] = ()
     ) -> Stored:
         """Where a value will be, unless that is one of the buffers `besides`."""
         wanted = View.contiguous(dtype, shape, self.device)
         for goal in self.goals:
-            if (goal.expression, goal.target.view) == (expression, wanted) and goal.target.buffer not in (
-                besides or ()
-            ):
+            if (goal.expression, goal.target.view) == (expression, wanted) and goal.target.buffer not in besides:
                 return goal.target
         self.goals.append(Goal(expression, self.new_buffer(dtype, shape)))
         return self.goals[-1].target

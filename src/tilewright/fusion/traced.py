@@ -111,10 +111,13 @@ class Traced:
             return replace(expression, dtype=wanted)  # so that 2 and 2.5 share a kernel
         return expression if wanted is working(self.typed.dtype) else convert(expression, wanted)
 
+    def _source(self) -> Stored | None:
+        """The array that it is, if nothing has been computed from that yet."""
+        return self.trace.arrays.get(self.expression.name) if isinstance(self.expression, Input) else None
+
     def in_memory(self, dtype: DType) -> Stored:
         """Where it lies as `dtype`: where it came from, or where a kernel will leave it."""
-        source = self.trace.arrays.get(self.expression.name) if isinstance(self.expression, Input) else None
-        if source and source.view.dtype.plain is dtype:
+        if (source := self._source()) and source.view.dtype.plain is dtype:
             return source
         return self.trace.store(self.expression, dtype, self.shape)
 
@@ -122,13 +125,12 @@ class Traced:
 
     def _viewed(self, change: Reshaping) -> Traced:
         self.trace.count_operation()
-        dtype, expression = self.typed.dtype, self.expression
-        source = self.trace.arrays.get(expression.name) if isinstance(expression, Input) else None
+        dtype = self.typed.dtype
         wide = working(dtype) if dtype.is_narrow else dtype
         try:
-            array = viewed(source or self.in_memory(wide), change)
+            array = _changed(self._source() or self.in_memory(wide), change)
         except _NeedsCopyError:
-            array = viewed(self.trace.store(expression, wide, self.shape), change)
+            array = _changed(self.trace.store(self.expression, wide, self.shape), change)
         return Traced.of(self.trace, array, dtype)
 
     @property
@@ -160,7 +162,7 @@ class _NeedsCopyError(Exception):
     pass
 
 
-def viewed(array: Stored, change: Reshaping) -> Stored:
+def _changed(array: Stored, change: Reshaping) -> Stored:
     """NumPy works out the view, on a stand-in whose elements are never read."""
     stand_in = as_strided(np.zeros(1, np.uint8), array.view.shape, array.view.strides, writeable=False)
     result = change(stand_in)
@@ -185,28 +187,27 @@ class TracedQuantized:
 
     @property
     def T(self) -> TracedQuantized:  # noqa: N802
+        if len(self.shape) < 2:
+            return self
+
         def swapped(array: Stored) -> Stored:
-            return viewed(array, lambda each: each.swapaxes(-1, -2)) if len(array.view.shape) > 1 else array
+            return _changed(array, lambda each: each.swapaxes(-1, -2)) if len(array.view.shape) > 1 else array
 
         block, packing = self.encoding.block, self.encoding.packing
         encoding = self.encoding._replace(block=block and block[::-1], packing=packing[::-1])
-        return (
-            self
-            if len(self.shape) < 2
-            else TracedQuantized(self.trace, swapped(self.data), swapped(self.scale), encoding)
-        )
+        return TracedQuantized(self.trace, swapped(self.data), swapped(self.scale), encoding)
 
 
 def multiplied(a: Traced | TracedQuantized, b: Traced | TracedQuantized) -> Traced:
     """a @ b. A factor that was computed is stored first, in its own type."""
     trace = a.trace
-    trace.count_operation()
+    trace.count_operation(b.trace)
     factors = (
         Factor(x.in_memory(x.typed.dtype)) if isinstance(x, Traced) else Factor(x.data, x.scale, x.encoding)
         for x in (a, b)
     )
     product = Contraction(*factors)
-    request = product.request()
+    request = product.request
     dtype, (rows, columns) = request.out.dtype, (len(x.shape) > 1 for x in (a, b))
     expression: Expression = Input(trace.name_product(product), working(dtype))
     for scale in request.factors[2]:

@@ -20,7 +20,7 @@ from tilewright.kernels.tensor import Tensor, matrix_arguments, vector_alignment
 from tilewright.matrix import Access, Matrix
 from tilewright.problem import merge_batch
 from tilewright.targets.chips import Chip, Cpu
-from tilewright.targets.launch import Argument, Kernel, Launch, Schedule
+from tilewright.targets.launch import Argument, Kernel, Launch
 
 _THREADS, _MOST_THREADS, _MOST_GROUPS = 256, 1024, 2**31 - 1
 _CPU_TILE, _CPU_BYTES_A_SECOND, _CPU_NODES_A_SECOND = 16384, 1e10, 2e10
@@ -166,7 +166,7 @@ class Elementwise:
         if needed > room:
             raise ValueError(f"tiling needs {needed} bytes of shared memory, and {chip.name} has {room}")
 
-    def schedule(self) -> Schedule:
+    def launch(self) -> Launch:
         matrices, (*batch, rows, columns) = self._matrices, self._matrices[0].shape
         down, across = ceil_div(rows, self.tiles.macro[0]), ceil_div(columns, self.tiles.macro[1])
         if (groups := prod(batch) * down * across) > _MOST_GROUPS:
@@ -176,10 +176,9 @@ class Elementwise:
             arguments |= matrix_arguments(f"input.{each.slot}", each)
         accesses = tuple((x.slot, replace(x.broadcast_access, row_major=not _is_turned(x))) for x in matrices)
         work = prod(batch) * rows * columns * len(self._expression.walk())
-        launch = Launch(
+        return Launch(
             Kernel(elementwise, (self._expression, accesses, len(batch), self.tiles), self._threads),
             groups,
             arguments | batch_arguments(batch) | scalar_arguments(self._expression),
             seconds=sum(each.distinct_bytes for each in matrices) / _CPU_BYTES_A_SECOND + work / _CPU_NODES_A_SECOND,
         )
-        return Schedule((launch,))

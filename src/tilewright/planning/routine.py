@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -17,16 +18,14 @@ from tilewright.targets.arguments import Values
 from tilewright.targets.launch import WORKSPACE, Schedule
 from tilewright.targets.target import Launcher, Target
 
-_OUT = SLOTS.index("out")
-
 
 class Routine:
-    """Nothing is compiled until `launcher` is asked for."""
+    """Its launchers take a value for each of `slots`. Nothing is compiled until one is asked for."""
 
-    def __init__(self, asked: Gemm, options: Options, target: Target) -> None:
-        self.options, self.target = options, target
+    def __init__(self, asked: Gemm, options: Options, target: Target, slots: Sequence[str] = SLOTS) -> None:
+        self.options, self.target, self._slots = options, target, slots
         self.problem = None if 0 in asked.out.shape else asked.normalised(options.math)
-        self._hazards = _hazards(asked)
+        self._out, self._hazards = slots.index(asked.out.slot), _hazards(asked, slots)
 
     @cached_property
     def choice(self) -> Candidate | None:
@@ -45,11 +44,11 @@ class Routine:
     @cached_property
     def launcher(self) -> Launcher:
         """For a result that overlaps nothing."""
-        return self.target.prepare(self.schedule, SLOTS) if self.problem else lambda values, stream: None
+        return self.target.prepare(self.schedule, self._slots) if self.problem else lambda values, stream: None
 
     def launcher_for(self, values: Values) -> Launcher:
         """For a result that the caller provides, which may lie over the arrays that are read."""
-        out = values[_OUT]
+        out = values[self._out]
         for slot, low, high, harmless in self._hazards:
             if low < values[slot] - out < high and values[slot] - out != harmless:
                 return self._detour
@@ -69,15 +68,15 @@ class Routine:
         nothing = replace(result, dtype=i8 if out.dtype is i32 else out.dtype.plain)
         copying = Gemm.reading(nothing, nothing, out, Input(WORKSPACE), (result,))
         copy = schedule_of(rank(copying, chip, Options())[0], copying, chip)
-        size = result.offset + result.span[1]
-        return self.target.prepare(Schedule(product.launches + copy.launches, size, product.counter_bytes), SLOTS)
+        both = Schedule(product.launches + copy.launches, result.offset + result.span[1], product.counter_bytes)
+        return self.target.prepare(both, self._slots)
 
     def assembly(self) -> str:
         kernels = dict.fromkeys(launch.kernel for launch in self.schedule.launches)
         return "\n".join(map(self.target.assembly, kernels))
 
 
-def _hazards(problem: Gemm) -> list[tuple[int, int, int, int | None]]:
+def _hazards(problem: Gemm, slots: Sequence[str]) -> list[tuple[int, int, int, int | None]]:
     """For each array that is read: its slot, and the open range of distances from `out` at which they overlap.
 
     `c` may be `out` itself, since each element is read before it is written: that distance is harmless.
@@ -88,5 +87,5 @@ def _hazards(problem: Gemm) -> list[tuple[int, int, int, int | None]]:
         if matrix and 0 not in matrix.shape and 0 not in out.shape and not (matrix.indirect or out.indirect):
             in_step = matrix.slot == IN_PLACE_SLOT and (matrix.strides, matrix.dtype) == (out.strides, out.dtype)
             low, high = out.span[0] - matrix.span[1], out.span[1] - matrix.span[0]
-            hazards.append((SLOTS.index(matrix.slot), low, high, 0 if in_step else None))
+            hazards.append((slots.index(matrix.slot), low, high, 0 if in_step else None))
     return hazards
