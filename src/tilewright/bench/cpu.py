@@ -22,6 +22,7 @@ from tilewright.targets import running_target
 
 PAUSE_SECONDS = 0.1  # a BLAS library's threads spin for this long after its last call
 HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # these can hold NumPy to kernels for an older CPU
+OPENBLAS_KERNELS = {"cpu:avx2": "Haswell", "cpu:avx2_vnni": "Haswell"}  # the OPENBLAS_CORETYPE that is a target's equal
 
 
 class CpuRig(Rig):
@@ -30,16 +31,25 @@ class CpuRig(Rig):
     def __init__(self, name: str = "cpu") -> None:
         self.target = running_target(name)
         self.target_option = None if name == "cpu" else name
-        self._has_torch = find_spec("torch") is not None
+        self._held_to = _openblas_held_to(name)
+        self.has_torch = find_spec("torch") is not None and not self._held_to  # whose MKL cannot be held everywhere
         self._generator = np.random.default_rng(0)
 
     def describe(self) -> dict[str, str]:
         facts = {"device": self.target.title, "threads": str(get_num_threads()), "NumPy": np.__version__}
-        if self._has_torch:
+        if self._held_to:
+            facts["OpenBLAS"] = self._held_to
+        if self.has_torch:
             import torch
 
             facts["torch"] = str(torch.__version__)
         return facts
+
+    def caveat(self) -> str | None:
+        if self._held_to:
+            return f"The only peer is NumPy, with OpenBLAS held to its {self._held_to} kernels."
+        held = f"Only Tilewright is held to {self.target.chip.name}: the peers use all that the CPU has."
+        return held if self.target_option else None
 
     def free_bytes(self) -> int:
         return free_host_bytes()
@@ -59,7 +69,7 @@ class CpuRig(Rig):
         found: dict[str, Contender] = (
             {"NumPy f32": peers.numpy_through_f32} if dtype.size < 4 else {"NumPy": peers.numpy_matmul}
         )
-        if not (self._has_torch and all(map(peers.torch_has, types))):
+        if not (self.has_torch and all(map(peers.torch_has, types))):
             return found
         if dtype is i8:
             found["_int_mm"] = peers.on_tensors(peers.int_mm)
@@ -74,6 +84,14 @@ class CpuRig(Rig):
         for call in calls:
             call()
         return [Timer(partial(repeat, call), settle=partial(time.sleep, PAUSE_SECONDS)) for call in calls]
+
+
+def _openblas_held_to(target: str) -> str | None:
+    """The kernels of NumPy's OpenBLAS, if the environment holds it to the target's instruction set."""
+    kernels = os.environ.get("OPENBLAS_CORETYPE")
+    if kernels is None or kernels != OPENBLAS_KERNELS.get(target):
+        return None
+    return kernels if "openblas" in np.show_config("dicts")["Build Dependencies"]["blas"]["name"] else None
 
 
 def free_host_bytes() -> int:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
-from importlib.util import find_spec
 from math import isfinite, sqrt
 from typing import Any
 
@@ -129,7 +128,7 @@ def _peer(case: Case, rig: Rig) -> tuple[str, Contender]:
 
     if rig.target.device != CPU:
         return "torch", contender
-    return ("torch", peers.on_tensors(contender)) if find_spec("torch") else ("NumPy", contender)
+    return ("torch", peers.on_tensors(contender)) if rig.has_torch else ("NumPy", contender)
 
 
 def _judge(case: Case, x: Operands) -> tuple[float, int]:

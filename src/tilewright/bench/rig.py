@@ -17,11 +17,16 @@ class Rig(ABC):
     target: Target
     target_option: str | None = None  # what `matmul` must be told, where the arrays do not imply the target
     block_seconds: float | None = None  # of each block of a race, where it is not the usual
+    has_torch = True  # among its peers
     alignment: ClassVar[int]  # bytes, of a fresh allocation
 
     @abstractmethod
     def describe(self) -> dict[str, str]:
         """The hardware, and the versions of the peers."""
+
+    def caveat(self) -> str | None:
+        """What a reader must know of the peers."""
+        return None
 
     @abstractmethod
     def free_bytes(self) -> int: ...

@@ -18,7 +18,7 @@ from tilewright.bench.workload import Workload, routine_for
 from tilewright.cli import budgets as budget_table
 from tilewright.cli import flags, interaction, records
 from tilewright.cli.saving import check_destinations, deliver
-from tilewright.cli.terminal import FAULT, fail, reading_the_call, work_through
+from tilewright.cli.terminal import FAULT, fail, hold_openblas_to, reading_the_call, work_through
 from tilewright.planning.options import Options
 
 
@@ -59,6 +59,7 @@ def bench(
                 raise ValueError("--budgets has its own problems, and takes only --target, --rounds and --json")
             rig = open_rig(target)
         budget_table.run(rig, rounds, json)
+    hold_openblas_to(target)
     with reading_the_call():
         check_destinations(save)
         if op.lower() not in ("matmul", "interaction"):

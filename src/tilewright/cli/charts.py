@@ -1,11 +1,11 @@
-"""Where the marks of the report's charts go. The page's template draws them."""
+"""Where the marks of a run's charts go. The templates draw them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import ceil, floor, log, log10
 from typing import NamedTuple, Self
 
-from tilewright.cli.saved import Row
+from tilewright.cli.saved import Group, Row
 
 MAX_BARS = 60
 MAX_POINTS = 2000
@@ -65,6 +65,21 @@ def bars(ratios: Sequence[tuple[str, float, Row]], start: float, end: float) -> 
     return Bars(
         Axis.around([0.9, 1.1, *(ratio for _, ratio, _ in shown)], 2, start, end), shown, len(ratios) - len(shown)
     )
+
+
+class Strips(NamedTuple):
+    """A lane for each group, with a dot for each of its speed-ups."""
+
+    axis: Axis
+    lanes: list[tuple[Group, list[float]]]
+    untimed: int
+
+
+def strips(groups: Sequence[Group], start: float, end: float) -> Strips:
+    lanes = [(group, [row.speed_up for row in group.rows if row.speed_up]) for group in groups if group.mean]
+    ratios = [ratio for _, each in lanes for ratio in each]
+    axis = Axis.around([0.499, 2.001, *ratios], 2**0.25, start, end)
+    return Strips(axis, lanes, sum(len(group.rows) for group in groups) - len(ratios))
 
 
 class Point(NamedTuple):

@@ -40,7 +40,8 @@ Target = Annotated[
 Rounds = Annotated[int, Option("--rounds", min=1, metavar="N", help="Rounds of timing to take the median of.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, to standard output.")]
 Save = Annotated[
-    list[Path] | None, Option("--save", metavar="FILE", help="Write a .json, .csv or .html file; may be repeated.")
+    list[Path] | None,
+    Option("--save", metavar="FILE", help="Write a .json, .csv, .html or .svg file; may be repeated."),
 ]
 
 

@@ -1,6 +1,7 @@
-"""A run as one HTML file that needs nothing else: no script, font or picture."""
+"""A run as an HTML page or an SVG chart. Each is one file that needs no script, font or picture."""
 
 from importlib.resources import files
+from typing import Any
 
 from tilewright.cli import charts, figures, tables
 from tilewright.cli.saved import ALL_INSTANCES, Run
@@ -8,14 +9,29 @@ from tilewright.cli.saved import ALL_INSTANCES, Run
 MAX_ROWS = 2000
 
 
-def render(run: Run) -> str:
-    import jinja2
-
+def html(run: Run) -> str:
     if run.command == ALL_INSTANCES:
         pick = next((row.seconds for row in run.results if row.picked), None)
         ratios = [(row.kernel, pick / row.seconds, row) for row in run.results if pick and row.seconds]
     else:
         ratios = [(row.problem, row.speed_up, row) for row in run.results if row.speed_up]
+    return _render(
+        "page.html",
+        run,
+        of_instances=run.command == ALL_INSTANCES,
+        speed_ups=charts.bars(ratios, 380, 900),
+        roofline=charts.roofline(run.results, (70, 770), (420, 20)),
+        rows=run.results[:MAX_ROWS],
+    )
+
+
+def svg(run: Run) -> str:
+    return _render("chart.svg", run, strips=charts.strips(run.groups, 130, 625))
+
+
+def _render(template: str, run: Run, **marks: Any) -> str:
+    import jinja2
+
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -23,12 +39,5 @@ def render(run: Run) -> str:
         each.__name__: each
         for each in (figures.figure, figures.duration, figures.standing, figures.counted, tables.sums)
     }
-    template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
-    return template.render(
-        run=run,
-        machine=tables.describe(run.machine),
-        of_instances=run.command == ALL_INSTANCES,
-        speed_ups=charts.bars(ratios, 380, 900),
-        roofline=charts.roofline(run.results, (70, 770), (420, 20)),
-        rows=run.results[:MAX_ROWS],
-    )
+    source = (files(__package__) / template).read_text("utf-8")
+    return environment.from_string(source).render(run=run, machine=tables.describe(run.machine), **marks)

@@ -106,8 +106,8 @@ def caveats(results: Iterable[tuple[object, Result]], rig: Rig) -> list[str]:
         notes.append(
             f"Blocks of timing took {rig.block_seconds * 1e3:g} ms, which a power limit may not catch up with."
         )
-    if rig.target_option:
-        notes.append(f"Only Tilewright is held to {rig.target.chip.name}: the peers use all that the CPU has.")
+    if caveat := rig.caveat():
+        notes.append(caveat)
     return notes
 
 

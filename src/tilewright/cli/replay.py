@@ -20,7 +20,7 @@ from tilewright.bench.totals import seconds_saved, totals
 from tilewright.cli import flags, records, tables
 from tilewright.cli.figures import counted
 from tilewright.cli.saving import check_destinations, deliver
-from tilewright.cli.terminal import FAULT, WRONG_CALL, fail, finish, reading_the_call, work_through
+from tilewright.cli.terminal import FAULT, WRONG_CALL, fail, finish, hold_openblas_to, reading_the_call, work_through
 from tilewright.planning.options import Options
 
 Files = Annotated[
@@ -42,6 +42,7 @@ def replay(
     save: flags.Save = None,
 ) -> None:
     """Check and time the products in logs beside the peers, and rank them by the time saved."""
+    hold_openblas_to(target)
     with reading_the_call():
         if not files and (sys.stdin is None or sys.stdin.isatty()):
             raise ValueError("replay needs a workload: name a file, or pipe one in")

@@ -39,7 +39,8 @@ def _as_text(cell: object) -> object:
 _WRITERS: dict[str, Callable[[dict[str, Any]], str]] = {
     ".json": lambda document: records.text(document) + "\n",
     ".csv": _as_csv,
-    ".html": lambda document: page.render(Run.of(document)),
+    ".html": lambda document: page.html(Run.of(document)),
+    ".svg": lambda document: page.svg(Run.of(document)),
 }
 
 
