@@ -73,6 +73,7 @@ def test_an_entry_yields_to_the_caller_and_to_batch_invariance_and_serves_only_i
         ("packed_8x1v", "tiny", "ignoring the entry for tiny .* it takes M and N up to"),
         ('"split_k": 3', '"split_k": 0', "entry 1 .* a split_k of at least 1"),
         ('"format": 1', '"format": 2', "has format 2, and this version reads format 1"),
+        pytest.param("640", "6" * 5000, "cannot be read as JSON", id="a number that Python refuses"),
         ("]}", "", "cannot be read as JSON"),
         (FORMAT_1, "[]", "is not a tuning file"),
     ],
@@ -101,3 +102,11 @@ def test_a_file_that_cannot_be_read_is_not_overwritten(path):
     with pytest.raises(tuning.TuningFileError, match="cannot be read as JSON"):
         store(8)
     assert path.read_text() == FORMAT_1[:-9]
+
+
+def test_a_link_to_a_shared_file_stays_a_link(path):
+    (shared := path.with_name("shared.json")).write_text(FORMAT_1)
+    path.symlink_to(shared)
+    store(8)
+    assert path.is_symlink()
+    assert len(tuning.read_entries(shared)) == 2

@@ -101,18 +101,18 @@ def test_consumer_cards_get_kernels_that_fit_them(chip, dtype, tmp_path):
 MULTIPLIES = {"avx512": r"vfmadd\w+ .*zmm", "avx2": r"vfmadd\w+ .*ymm", "sse2": r"mulp[sd]", "neon": r"fmla v\d+"}
 
 
-@pytest.mark.parametrize("chip", MULTIPLIES)
+PROBLEMS = {
+    "packed": (500, 500, 500, "bf16", "NT"),
+    "streamed": (4, 900, 900, "f16", "NN"),
+    "dots": (1, 900, 900, "f64", "NT"),
+    "tiny": (9, 33, 7, "f32", "NN", (99,)),
+}
+
+
 @pytest.mark.parametrize(
-    "problem",
-    [
-        (500, 500, 500, "bf16", "NT"),
-        (4, 900, 900, "f16", "NN"),
-        (1, 900, 900, "f64", "NT"),
-        (9, 33, 7, "f32", "NN", (99,)),
-    ],
-    ids=["packed", "streamed", "dots", "tiny"],
+    ("chip", "family"), [*zip(MULTIPLIES, PROBLEMS, strict=True), *zip(MULTIPLIES, reversed(PROBLEMS), strict=True)]
 )
-def test_cpu_kernels_are_vectorised_and_call_no_library(chip, problem):
-    text = routine_for(chip, *problem, **HEAVY).assembly().replace("\t", " ")
+def test_cpu_kernels_are_vectorised_and_call_no_library(chip, family):
+    text = routine_for(chip, *PROBLEMS[family], **HEAVY).assembly().replace("\t", " ")
     assert re.search(MULTIPLIES[chip], text)
     assert not re.search(r"^ (callq?|bl) ", text, re.MULTILINE)

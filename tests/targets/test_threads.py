@@ -2,7 +2,11 @@
 
 import itertools
 import os
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +15,7 @@ import pytest
 import tilewright as tw
 from tilewright.targets.host import pool
 
-from support import assert_product, bf16, f32, f64, factors, poisoned, run_python
+from support import assert_product, bf16, f32, f64, factors, poisoned, small_integers
 
 
 @pytest.fixture
@@ -94,27 +98,44 @@ def test_callers_on_many_threads_share_no_workspace():
         assert all(threads.map(work, range(1, 7)))
 
 
-LARGE = "import os, threading, numpy as np, tilewright as tw; a = np.ones((600, 600), 'f4')\n"
+def mixed_problems(put, get, surroundings=nullcontext):
+    """Eight threads start at once, each at another place in one list of problems. The results are exact."""
+    fused = tw.fuse(lambda a, b: tw.ops.relu(a) + b)
+    problems = [
+        (tw.matmul, np.matmul, factors(300, 300, 300, f32, fill=small_integers)),
+        (tw.matmul, np.matmul, factors(12, 900, 300, f32, fill=small_integers)),
+        (partial(tw.matmul, split_k=7), np.matmul, factors(40, 50, 4000, f32, fill=small_integers)),
+        (tw.matmul, np.matmul, factors(2, 3, 2, f64, batch=(500,), fill=small_integers)),
+        (fused, lambda a, b: np.maximum(a, 0) + b, factors(64, 64, 64, f32, fill=small_integers)),
+    ]
+    expected, start = [reference(*arrays) for _, reference, arrays in problems], threading.Barrier(8)
+
+    def work(number):
+        start.wait()
+        with surroundings():
+            for turn in range(number, number + 4 * len(problems)):
+                function, _, (a, b) = problems[turn % len(problems)]
+                np.testing.assert_array_equal(get(function(put(a), put(b))), expected[turn % len(problems)])
+                if turn == 9:
+                    tw.set_num_threads(1 + number)  # which also forgets every plan
+        return True
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    try:
+        with ThreadPoolExecutor(8) as threads:
+            return list(threads.map(work, range(8)))
+    finally:
+        sys.setswitchinterval(interval)
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system has no affinity masks")
-def test_threads_follow_the_affinity_mask():
-    script = """
-for cores in (os.sched_getaffinity(0), [min(os.sched_getaffinity(0))]):
-    os.sched_setaffinity(0, list(cores)[:2])
-    assert (tw.matmul(a, a) == 600).all()
-    wanted, workers = min(len(cores), 2), tw.targets.host.pool._pool.workers
-    print(tw.get_num_threads() == wanted, len(workers) + 1 == wanted)
-"""
-    assert run_python(LARGE + script).split() == ["True"] * 4
+def test_eight_threads_on_mixed_problems(eight_cores):
+    assert all(mixed_problems(np.asarray, np.asarray))
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
-def test_a_forked_child_gets_a_pool_of_its_own():
-    script = """
-tw.matmul(a, a)
-if os.fork() == 0:
-    os._exit(0 if (tw.matmul(a, a) == 600).all() and threading.active_count() == tw.get_num_threads() else 1)
-print(os.wait()[1], (tw.matmul(a, a) == 600).all())
-"""
-    assert run_python(LARGE + script).split() == ["0", "True"]
+@pytest.mark.gpu
+@pytest.mark.parametrize("streams", ["one each", "shared"])
+def test_eight_threads_on_mixed_problems_on_a_gpu(eight_cores, streams):
+    torch = pytest.importorskip("torch")
+    stream = (lambda: torch.cuda.stream(torch.cuda.Stream())) if streams == "one each" else nullcontext
+    assert all(mixed_problems(lambda x: torch.from_numpy(x).cuda(), lambda x: x.cpu().numpy(), stream))

@@ -46,7 +46,7 @@ def directory() -> Path:
 def limit_bytes() -> int:
     setting = os.environ.get("TILEWRIGHT_CACHE_MIB", "").strip() or str(DEFAULT_LIMIT_MIB)
     if not setting.isdecimal():
-        raise ValueError(f"TILEWRIGHT_CACHE_MIB must be a whole number of MiB, or 0 to store nothing, not '{setting}'")
+        raise ValueError(f"TILEWRIGHT_CACHE_MIB must be a whole number of MiB, or 0 for no cache, not '{setting}'")
     return int(setting) << 20
 
 
@@ -71,7 +71,9 @@ def clear() -> list[Entry]:
 def cached(description: str, build: Callable[[], Binary]) -> Binary:
     """The binary stored under `description`, built and stored if there is none."""
     path = directory() / f"{hashlib.sha256(f'{_toolchain()} {description}'.encode()).hexdigest()}.kernel"
-    limit, binary = limit_bytes(), _read(path)
+    if not (limit := limit_bytes()):
+        return build()
+    binary = _read(path)
     if binary is None:
         binary = build()
         with suppress(OSError):  # a cache that cannot be written only costs time
