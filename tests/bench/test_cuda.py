@@ -10,8 +10,8 @@ import torch
 from tilewright.bench import cuda
 from tilewright.bench.budgets import calls
 from tilewright.bench.case import Case
-from tilewright.bench.compare import measure
 from tilewright.bench.devices import open_rig
+from tilewright.bench.measure import measure
 from tilewright.bench.workload import Workload
 from tilewright.planning.options import Options
 from tilewright.targets import running_target

@@ -1,12 +1,13 @@
 """What a verdict makes of a fault: its name, its place on the map, and the smallest that would have shown."""
 
+import re
 import sys
 
 import numpy as np
 import pytest
 import torch
 
-from tilewright.check import assert_matmul, verify
+from tilewright.check import verify
 from tilewright.check.spaces import NumPySpace
 
 from support import bf16, c64, f16, f32, f64, factors, i8, i32, normal, widened
@@ -149,11 +150,10 @@ def test_the_error_in_norm_is_that_of_the_whole_result(judge):
     assert judge(a, b, a @ b + normal((256, 256), f32)).error == pytest.approx(1 / 16, rel=0.1)
 
 
-def test_assert_matmul_raises_the_verdict():
+def test_a_failed_assertion_shows_the_verdict():
     a, b = factors(3, 4, 5, f32)
-    assert_matmul(a, b, 2 * a @ b, alpha=2)
-    with pytest.raises(AssertionError, match=r"the worst is \[\d, \d\].*\n.*alpha was left out"):
-        assert_matmul(a, b, a @ b, alpha=2)
+    assert verify(a, b, 2 * a @ b, alpha=2)
+    assert re.search(r"the worst is \[\d, \d\].*\n.*alpha was left out", repr(verify(a, b, a @ b, alpha=2)))
 
 
 def test_the_heat_map_is_hot_just_where_the_fault_is(judge):

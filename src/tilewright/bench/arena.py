@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tilewright.arrays.dtypes import ARRAY_TYPES, as_dtype, i8
+from tilewright.arrays.dtypes import i8
 from tilewright.arrays.libraries import CuPy, NumPy, Torch, library_of
 from tilewright.arrays.view import span
 from tilewright.bench import memory
@@ -61,7 +61,7 @@ def arena_for(array: Any, *, graphs: bool) -> Iterator[Arena]:
     except ImportError as error:
         raise ValueError("timing on a GPU needs a CUDA build of torch: install one") from error
     if isinstance(library, Torch) and not array.is_cuda:
-        yield Arena(CpuRig(), _from_tensor, _to_tensor)
+        yield Arena(CpuRig(), memory.from_tensor, memory.as_tensor)
         return
     number = array.device.id if isinstance(library, CuPy) else array.device.index
     with torch.cuda.device(number):
@@ -70,22 +70,6 @@ def arena_for(array: Any, *, graphs: bool) -> Iterator[Arena]:
             yield Arena(rig, torch.from_dlpack, sys.modules["cupy"].from_dlpack)
         else:
             yield Arena(rig, lambda tensor: tensor.detach().resolve_conj(), graphs=graphs)
-
-
-def _from_tensor(tensor: Any) -> Any:
-    """By way of integers, since torch does not know ml_dtypes' types."""
-    tensor = tensor.detach().resolve_conj()
-    if tensor.is_complex():
-        return tensor.numpy()
-    integers = tensor.view(getattr(sys.modules["torch"], f"int{8 * tensor.itemsize}"))
-    return integers.numpy().view(as_dtype(tensor.dtype, "a tensor", ARRAY_TYPES).numpy)
-
-
-def _to_tensor(array: Any) -> Any:
-    torch = sys.modules["torch"]
-    if array.dtype.kind == "c":
-        return torch.from_numpy(array)
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
 class Twin:

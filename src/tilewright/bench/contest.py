@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from tilewright.arrays.dtypes import as_dtype, promote
 from tilewright.arrays.scaled import ScaledArray
+from tilewright.bench import memory
 from tilewright.bench.arena import Arena, Twin
 from tilewright.bench.case import Case
 from tilewright.bench.cuda import CudaRig
@@ -21,7 +22,6 @@ from tilewright.products.matmul import matmul
 
 Kernel: TypeAlias = Callable[[Any, Any, Any], object]  # of a, b and out
 OURS = "Tilewright"
-_HEADROOM = 3  # times the arrays' size, for the checker, workspaces and the peers' wider copies
 _EAGER = "Times include the host's cost of a call. With torch tensors, graphs=True leaves it out."
 
 
@@ -32,7 +32,7 @@ class Contest:
         parts = [(each.data, each.scale) if isinstance(each, ScaledArray) else (each,) for each in arrays]
         size = sum(Twin.size_of(array) for part in parts for array in part)
         self._set_count = arena.rig.set_count(size)
-        if (needed := (self._set_count + _HEADROOM) * size) > (free := arena.rig.free_bytes()):
+        if (needed := (self._set_count + memory.HEADROOM) * size) > (free := arena.rig.free_bytes()):
             raise MemoryError(f"copies of the arrays need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free")
         self._stand = Stand(arena, *arrays)
         self._adopted = {name: arena.adopt(each) if _is_array(each) else each for name, each in options.items()}

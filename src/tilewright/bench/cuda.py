@@ -18,7 +18,7 @@ from tilewright.targets import running_target
 
 ROTATION_BYTES = 200_000_000  # several times any L2, so that operands come from memory
 MAX_SETS = 1024  # which is enough for that unless a set is under 200 kB
-REPLAY_SECONDS = 1e-3  # against which the cost of launching a graph is lost
+_REPLAY_SECONDS = 1e-3  # against which the cost of launching a graph is lost
 READING_SECONDS = 0.01  # between looks at the sensors
 
 
@@ -89,7 +89,7 @@ class CudaRig(Rig):
         """Every graph holds the same number of laps through the sets: enough for the fastest contender."""
         laps = [[contender(operands) for operands in sets] for contender in contenders]
         timers = [self._timer(lap) for lap in laps]
-        count = ceil(REPLAY_SECONDS / min(timer.run(1) for timer in timers))
+        count = ceil(_REPLAY_SECONDS / min(timer.run(1) for timer in timers))
         return timers if count == 1 else [self._timer(lap * count) for lap in laps]
 
     def eager_timers(self, contenders: Sequence[Contender], sets: Sequence[Operands]) -> list[Timer]:

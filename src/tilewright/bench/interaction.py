@@ -70,7 +70,7 @@ def measure(asked: Case, rig: Rig, options: Options, rounds: int = ROUNDS) -> Re
             raise UnmeasuredError("skipped", str(refusal)) from refusal
         sets, ours = Workload(case, rig).sets, _ours(case, forced_options(rig, Options(instance=options.instance)))
         for name in {"out", "c"} & set(case.storage):
-            memory.as_bytes(sets[0].memory[name])[...] = 0xFF  # NaN
+            memory.as_bytes(sets[0].memory[name])[...] = memory.POISON
         ours(sets[0])()
         error, wrong = _judge(case, sets[0])
         if wrong:
@@ -93,27 +93,19 @@ def _ours(case: Case, options: dict[str, Any]) -> Contender:
     return lambda x: partial(dot_interaction, x.a, out=x.out, **options)
 
 
-def _library(array: Any) -> Any:
-    if isinstance(array, np.ndarray):
-        return np
-    import torch
-
-    return torch
-
-
 def _indices(features: int, like: Any) -> list[Any]:
-    return [_library(like).asarray(each, device=like.device) for each in np.tril_indices(features, -1)]
+    return [memory.library(like).asarray(each, device=like.device) for each in np.tril_indices(features, -1)]
 
 
 def _square(x: Any) -> Any:
-    return _library(x).zeros((*x.shape[:2], x.shape[1]), dtype=x.dtype, device=x.device)
+    return memory.library(x).zeros((*x.shape[:2], x.shape[1]), dtype=x.dtype, device=x.device)
 
 
 def _peer(case: Case, rig: Rig) -> tuple[str, Contender]:
     """As DLRM spells it, but into arrays made beforehand. Backward takes one bmm, where autograd takes two."""
 
     def contender(x: Operands) -> Call:
-        library, (rows, columns), square = _library(x.a), _indices(case.m, x.a), _square(x.a)
+        library, (rows, columns), square = memory.library(x.a), _indices(case.m, x.a), _square(x.a)
 
         def forward() -> None:
             library.matmul(x.a, x.a.mT, out=square)

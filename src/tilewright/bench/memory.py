@@ -4,6 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.arrays.dtypes import ARRAY_TYPES, as_dtype
+
+HEADROOM = 3  # times the operands' size, for the checker, workspaces and the peers' wider copies
+POISON = 0xFF  # bytes of which make a NaN in any IEEE format
+
 
 def _on_host(array: Any) -> bool:
     return isinstance(array, np.ndarray)
@@ -15,9 +20,28 @@ def _torch() -> Any:
     return torch
 
 
+def library(array: Any) -> Any:
+    return np if _on_host(array) else _torch()
+
+
+def as_tensor(array: Any) -> Any:
+    """On the same memory, and by way of integers, since torch does not know ml_dtypes' types."""
+    if array.dtype.kind == "c":
+        return _torch().from_numpy(array)
+    return _torch().from_numpy(array.view(f"i{array.itemsize}")).view(getattr(_torch(), array.dtype.name))
+
+
+def from_tensor(tensor: Any) -> Any:
+    tensor = tensor.detach().resolve_conj()
+    if tensor.is_complex():
+        return tensor.numpy()
+    integers = tensor.view(getattr(_torch(), f"int{8 * tensor.itemsize}"))
+    return integers.numpy().view(as_dtype(tensor.dtype, "a tensor", ARRAY_TYPES).numpy)
+
+
 def as_bytes(array: Any) -> Any:
     """A view of an array whose last axis has no gaps."""
-    return array.view(np.uint8 if _on_host(array) else _torch().uint8)
+    return array.view(library(array).uint8)
 
 
 def strided(flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.scaled import WHOLE, Block
+from tilewright.bench import memory
 from tilewright.bench.operands import Call, Contender, Operands
 
 _NUMPY_ACTIVATIONS: dict[str, Callable[[Any], object]] = {
@@ -182,13 +183,4 @@ def torch_has(dtype: DType) -> bool:
 
 def on_tensors(peer: Contender) -> Contender:
     """A torch peer, on the very memory of NumPy operands."""
-
-    def as_tensor(array: Any) -> Any:
-        import torch
-
-        if array.dtype.kind == "c":
-            return torch.from_numpy(array)
-        # By way of integers, since torch does not know ml_dtypes' types.
-        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
-
-    return lambda x: peer(x.map(as_tensor))
+    return lambda x: peer(x.map(memory.as_tensor))

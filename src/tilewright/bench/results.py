@@ -1,9 +1,8 @@
 """What a measurement gives."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from statistics import geometric_mean
 from typing import Literal
 
 from tilewright.bench.case import Case
@@ -67,27 +66,3 @@ def attempt(measure: Callable[[], Result], case: Case, kernel: Candidate | None 
             return Result(case, kernel, "skipped", "ran out of memory")
         logging.getLogger(__name__).exception("%s failed", case)
         return Result(case, kernel, "failed", f"{type(error).__name__}: {error}")
-
-
-@dataclass(frozen=True)
-class Summary:
-    """The speed-ups of a group's timed rows."""
-
-    rows: int
-    geometric_mean: float
-    worst: Result
-
-
-def summarise(results: Iterable[Result]) -> Summary | None:
-    timed = [(result.speed_up, result) for result in results if result.speed_up]
-    if not timed:
-        return None
-    worst = min(timed, key=lambda pair: pair[0])[1]
-    return Summary(len(timed), geometric_mean(speed_up for speed_up, _ in timed), worst)
-
-
-def by_group(results: Iterable[Result]) -> dict[str, list[Result]]:
-    groups: dict[str, list[Result]] = {}
-    for result in results:
-        groups.setdefault(result.case.group, []).append(result)
-    return groups

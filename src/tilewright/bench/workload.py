@@ -21,9 +21,6 @@ from tilewright.planning.options import Options
 from tilewright.planning.routine import Routine
 from tilewright.products.matmul import matmul
 
-_HEADROOM = 3  # times the operands' size, for the checker, workspaces and the peers' wider copies
-_POISON = 0xFF  # bytes of which make a NaN in any IEEE format
-
 # What an operand's flat memory is to hold, by its name; None leaves it random.
 Fill: TypeAlias = Callable[[str, Storage], np.ndarray[Any, Any] | None]
 
@@ -110,7 +107,7 @@ class Workload:
     def compute(self, contender: Contender) -> Operands:
         """One call, into a result that is poisoned wherever the call must not read it."""
         x = self.sets[0]
-        memory.as_bytes(x.memory["out"])[...] = _POISON
+        memory.as_bytes(x.memory["out"])[...] = memory.POISON
         if x.terms.in_place:
             x.out[...] = x.c
         contender(x)()
@@ -121,8 +118,8 @@ class Workload:
         if not (verdict := check.verify(*x.factors(), x.out, math=self.math, **x.epilogue(x.c))):
             raise UnmeasuredError("wrong", str(verdict))
         if (stored := self.case.storage["out"]).values < stored.elements:
-            memory.as_bytes(x.out)[...] = _POISON
-            if (memory.as_bytes(x.memory["out"]) != _POISON).any():
+            memory.as_bytes(x.out)[...] = memory.POISON
+            if (memory.as_bytes(x.memory["out"]) != memory.POISON).any():
                 raise UnmeasuredError("wrong", "the padding between the rows of out was written")
 
 
@@ -139,7 +136,7 @@ def _allocate(case: Case, rig: Rig, count: int | None, fill: Fill) -> list[Opera
     count = count or rig.set_count(sum(sizes.values()) - (sizes["c"] if terms.in_place else 0))
     # A peer's copy of matrices that overlap is larger than they are.
     spread = sum(max(sizes[name], each.values * each.dtype.size) for name, each in storage.items())
-    headroom = _HEADROOM * (2 if case.element.size == 1 else 1)
+    headroom = memory.HEADROOM * (2 if case.element.size == 1 else 1)
     if (needed := headroom * count * spread) > (free := rig.free_bytes()):
         raise too_large(sum(sizes.values()), needed, free)
     flats = {name: rig.random(count * step, storage[name].dtype) for name, step in steps.items()}

@@ -16,7 +16,7 @@ import numpy as np
 
 from tilewright.arrays.dtypes import RESULT_TYPES, DType, as_dtype
 
-MAX_HEADER = 100_000_000  # bytes, as the safetensors format has it
+_MAX_HEADER = 100_000_000  # bytes, as the safetensors format has it
 _LISTED = 8  # names in a message
 _SAFETENSORS_TYPES = {
     **{name.upper(): name for name in ("f64", "f32", "f16", "bf16", "c64", "i8", "i32")},
@@ -80,8 +80,8 @@ def _member(path: Path, member: str) -> Any:
 
 def _safetensors(path: Path, header_size: int) -> _Readers:
     """Mapped here, because the format's own library gives NumPy neither bf16 nor fp8."""
-    if header_size > MAX_HEADER:
-        raise ValueError(f"its header is longer than {MAX_HEADER:,} bytes")
+    if header_size > _MAX_HEADER:
+        raise ValueError(f"its header is longer than {_MAX_HEADER:,} bytes")
     data = np.memmap(path, mode="r")[8:]
     header, data = json.loads(bytes(data[:header_size])), data[header_size:]
 

@@ -41,13 +41,6 @@ def verify(a: Any, b: Any, result: Any, *, accumulate: Any = None, exhaustive: b
     return _judge(read_claim(a, b, result, accumulate=accumulate, **options), exhaustive)
 
 
-def assert_matmul(a: Any, b: Any, result: Any, **options: Any) -> None:
-    """Raise an `AssertionError` with the verdict unless `verify`, whose arguments these are, finds `result` right."""
-    __tracebackhide__ = True  # pytest then shows the caller's line
-    if not (verdict := verify(a, b, result, **options)):
-        raise AssertionError(str(verdict))
-
-
 def verify_whole_numbers(a: Any, b: Any, result: Any, **options: Any) -> Verdict:
     """As `verify`, for factors whose every partial sum is exact. Only the epilogue and the store may round."""
     claim = read_claim(a, b, result, **options)

@@ -8,8 +8,8 @@ from typer import Option
 
 from tilewright.bench import interaction as interaction_bench
 from tilewright.bench.case import Case
-from tilewright.bench.compare import measure
 from tilewright.bench.devices import open_rig
+from tilewright.bench.measure import measure
 from tilewright.bench.results import Result, UnmeasuredError
 from tilewright.bench.rig import Rig
 from tilewright.bench.sweep import fastest_first, supporting, trial
@@ -17,6 +17,7 @@ from tilewright.bench.timing import ROUNDS
 from tilewright.bench.workload import Workload, routine_for
 from tilewright.cli import budgets as budget_table
 from tilewright.cli import flags, interaction, records
+from tilewright.cli.saved import ALL_INSTANCES
 from tilewright.cli.saving import check_destinations, deliver
 from tilewright.cli.terminal import FAULT, fail, hold_openblas_to, reading_the_call, work_through
 from tilewright.planning.options import Options
@@ -52,24 +53,26 @@ def bench(
     save: flags.Save = None,
 ) -> None:
     """Check products, and time them beside cuBLAS, NumPy and torch."""
+    of_a_product = any((layout, lda, ldb, ldc, split_k, batch_invariant, group, math != "default"))
+    with reading_the_call():
+        if op.lower() not in ("matmul", "interaction"):
+            raise ValueError(f"unknown --op '{op}': use matmul or interaction")
+        check_destinations(save)
+    is_interaction = op.lower() == "interaction"
     if budgets:
         with reading_the_call():
-            problem = m, n, k, batch, dtype, layout, lda, ldb, ldc, suite, group, seed is not None, op != "matmul"
-            if any((*problem, math != "default", split_k, instance, batch_invariant, all_instances, save)):
+            problem = m, n, k, batch, dtype, suite, seed is not None, is_interaction, of_a_product
+            if any((*problem, instance, all_instances, save)):
                 raise ValueError("--budgets has its own problems, and takes only --target, --rounds and --json")
             rig = open_rig(target)
         budget_table.run(rig, rounds, json)
     hold_openblas_to(target)
-    with reading_the_call():
-        check_destinations(save)
-        if op.lower() not in ("matmul", "interaction"):
-            raise ValueError(f"unknown --op '{op}': use matmul or interaction")
-        if op.lower() == "interaction":
-            if any((layout, lda, ldb, ldc, split_k, batch_invariant, group, math != "default", n not in (None, m))):
+    if is_interaction:
+        with reading_the_call():
+            if of_a_product or n not in (None, m):
                 raise ValueError("an interaction takes -m, -k, --batch and --dtype, and none of a product's options")
             asked = interaction.both_directions(m, k, batch, dtype)
-    if op.lower() == "interaction":
-        deliver(interaction.run(asked, suite, instance, all_instances, target, rounds), save, json)
+        deliver(interaction.run(asked, suite, seed, instance, all_instances, target, rounds), save, json)
     with reading_the_call():
         case = flags.one_problem(m, n, k, batch, dtype, layout, lda, ldb, ldc)
         if all_instances and (case is None or instance is not None):
@@ -96,15 +99,7 @@ def _beside_peers(cases: Sequence[Case], rig: Rig, options: Options, rounds: int
         return records.result(result) | records.roofs(result, rig, options)
 
     results = work_through(cases, measured)
-    return records.document(
-        "bench",
-        machine=records.machine(rig),
-        options=asdict(options),
-        results=list(map(record, results)),
-        groups=records.groups(results),
-        notes=records.caveats(((each.case, each) for each in results), rig),
-        interrupted=len(results) < len(cases),
-    )
+    return records.beside_peers("bench", rig, options, results, list(map(record, results)), len(cases))
 
 
 def _every_instance(case: Case, rig: Rig, options: Options, rounds: int) -> dict[str, Any]:
@@ -120,7 +115,7 @@ def _every_instance(case: Case, rig: Rig, options: Options, rounds: int) -> dict
     pick, times = kernels[0], {each.kernel: each.seconds for each in trials if each.seconds}
     share = min(times.values()) / times[pick] if pick in times else None
     return records.document(
-        "bench --all-instances",
+        ALL_INSTANCES,
         machine=records.machine(rig),
         options=asdict(options),
         results=[

@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 
 from tilewright.cli.saved import Group, Row
 
-MAX_BARS = 60
-MAX_POINTS = 2000
+_MAX_BARS = 60
+_MAX_POINTS = 2000
 _MAX_TICKS = 12
 
 
@@ -60,7 +60,7 @@ def bars(ratios: Sequence[tuple[str, float, Row]], start: float, end: float) -> 
     if not ratios:
         return None
     weights = [(row.count or 1) * max(row.seconds or 0, row.rival_seconds or 0) for _, _, row in ratios]
-    heaviest = sorted(sorted(range(len(ratios)), key=lambda index: -weights[index])[:MAX_BARS])
+    heaviest = sorted(sorted(range(len(ratios)), key=lambda index: -weights[index])[:_MAX_BARS])
     shown = [ratios[index] for index in heaviest]
     return Bars(
         Axis.around([0.9, 1.1, *(ratio for _, ratio, _ in shown)], 2, start, end), shown, len(ratios) - len(shown)
@@ -112,7 +112,7 @@ class Roofline(NamedTuple):
 
 def roofline(rows: Sequence[Row], across: tuple[float, float], up: tuple[float, float]) -> Roofline | None:
     series: dict[tuple[str, str], Series] = {}
-    for row in rows[:MAX_POINTS]:
+    for row in rows[:_MAX_POINTS]:
         traffic, bandwidth = row.gigabytes_per_second, row.peak_gigabytes_per_second
         if row.tflops and traffic and row.peak_tflops and bandwidth:
             name = row.words[1].partition(">")[0] + f" as {row.math}" * (row.math != "default")

@@ -2,7 +2,7 @@
 
 from math import floor, log10
 
-LEVEL = 0.03  # a speed-up this near to one is a tie
+_LEVEL = 0.03  # a speed-up this near to one is a tie
 
 
 def figure(value: float | None) -> str:
@@ -18,7 +18,7 @@ def duration(seconds: float | None) -> str:
 
 
 def standing(speed_up: float) -> str:
-    return "faster" if speed_up > 1 + LEVEL else "slower" if speed_up < 1 - LEVEL else "level"
+    return "faster" if speed_up > 1 + _LEVEL else "slower" if speed_up < 1 - _LEVEL else "level"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,6 +1,6 @@
 """`tilewright bench --op interaction`, and the record of an interaction's row in any run."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilewright.arrays.dtypes import as_dtype
@@ -39,25 +39,24 @@ def both_directions(m: int | None, k: int | None, batch: int | None, dtype: str 
 
 
 def run(
-    cases: list[Case], suite: str | None, instance: str | None, all_instances: bool, target: str | None, rounds: int
+    cases: list[Case],
+    suite: str | None,
+    seed: int | None,
+    instance: str | None,
+    all_instances: bool,
+    target: str | None,
+    rounds: int,
 ) -> dict[str, Any]:
     with reading_the_call():
-        if (cases and suite) or (instance and all_instances):
+        if (cases and (suite or seed is not None)) or (instance and all_instances):
             raise ValueError("give either -m and -k or --suite, and either --instance or --all-instances")
         rig = open_rig(target)
-        cases = cases or suites.load(suite or "full", rig.target.device, ["interaction"])
+        cases = cases or suites.load(suite or "full", rig.target.device, ["interaction"], seed)
         names = [each.name for each in routine_for(cases[0], rig, instance).candidates]
     jobs = [_Job(case, name) for case in cases for name in (sorted(names) if all_instances else [instance])]
     results = work_through(jobs, lambda job: measure(job.case, rig, Options(instance=job.instance), rounds))
-    return records.document(
-        INTERACTION,
-        machine=records.machine(rig),
-        options=asdict(Options(instance=instance)),
-        results=[record(each, rig) for each in results],
-        groups=records.groups(results),
-        notes=records.caveats(((each.case, each) for each in results), rig),
-        interrupted=len(results) < len(jobs),
-    )
+    rows = [record(each, rig) for each in results]
+    return records.beside_peers(INTERACTION, rig, Options(instance=instance), results, rows, len(jobs))
 
 
 def record(result: Result, rig: Rig) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 from tilewright.cli import charts, figures, tables
 from tilewright.cli.saved import ALL_INSTANCES, Run
 
-MAX_ROWS = 2000
+_MAX_ROWS = 2000
 
 
 def html(run: Run) -> str:
@@ -21,7 +21,7 @@ def html(run: Run) -> str:
         of_instances=run.command == ALL_INSTANCES,
         speed_ups=charts.bars(ratios, 380, 900),
         roofline=charts.roofline(run.results, (70, 770), (420, 20)),
-        rows=run.results[:MAX_ROWS],
+        rows=run.results[:_MAX_ROWS],
     )
 
 

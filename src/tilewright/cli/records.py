@@ -11,18 +11,17 @@ from llvmlite import binding
 
 import tilewright
 from tilewright.bench.logs.call import LoggedCall
-from tilewright.bench.results import Result, by_group, summarise
+from tilewright.bench.results import Result
 from tilewright.bench.rig import Rig
 from tilewright.bench.sensors import Conditions
 from tilewright.bench.timing import BLOCK_SECONDS
 from tilewright.bench.workload import routine_for
+from tilewright.cli.saved import FORMAT, Row, grouped
 from tilewright.kernels import roofline
 from tilewright.planning.options import Options
 from tilewright.planning.tuning import path_for
 from tilewright.products.matmul import get_num_threads
 from tilewright.targets.chips import Cpu
-
-FORMAT = 1
 
 
 def document(command: str, **content: Any) -> dict[str, Any]:
@@ -111,14 +110,25 @@ def caveats(results: Iterable[tuple[object, Result]], rig: Rig) -> list[str]:
     return notes
 
 
-def groups(results: Sequence[Result]) -> dict[str, Any]:
-    return {
-        name: {
-            "rows": summary.rows,
-            "geometric_mean": summary.geometric_mean,
-            "worst": summary.worst.speed_up,
-            "worst_problem": str(summary.worst.case),
-        }
-        for name, rows in by_group(results).items()
-        if name and (summary := summarise(rows))
-    }
+def beside_peers(
+    command: str, rig: Rig, options: Options, results: Sequence[Result], rows: list[dict[str, Any]], asked: int
+) -> dict[str, Any]:
+    """The document of a run of `asked` problems, from the results that it came to and their records."""
+    return document(
+        command,
+        machine=machine(rig),
+        options=asdict(options),
+        results=rows,
+        groups={
+            group.name: {
+                "rows": sum(row.speed_up is not None for row in group.rows),
+                "geometric_mean": group.mean,
+                "worst": worst.speed_up,
+                "worst_problem": " ".join(worst.words[:3]),
+            }
+            for group in grouped(map(Row.of, rows))
+            if group.name and (worst := group.worst)
+        },
+        notes=caveats(((each.case, each) for each in results), rig),
+        interrupted=len(results) < asked,
+    )

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 from typer import Argument, Option, echo
 
 from tilewright.bench.ahead import compiling_ahead
-from tilewright.bench.compare import measure
 from tilewright.bench.devices import default_target, open_rig
 from tilewright.bench.logs import reading
 from tilewright.bench.logs.reading import Entry, Log
+from tilewright.bench.measure import measure
 from tilewright.bench.results import Result
 from tilewright.bench.rig import Rig
 from tilewright.bench.timing import BLOCK_SECONDS, ROUNDS

@@ -1,6 +1,7 @@
 """A run's results as its JSON has them. Every table and report is made from this, so a saved run opens as it was."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from statistics import geometric_mean
@@ -8,8 +9,8 @@ from typing import Any, Self, TypeVar, get_args, get_origin
 
 from tilewright.bench.logs.flags import printable, quoted
 from tilewright.bench.totals import Total
-from tilewright.cli.records import FORMAT
 
+FORMAT = 1  # a new key does not change it
 MAX_FILE_BYTES = 256 << 20
 ALL_INSTANCES, INTERACTION = "bench --all-instances", "bench --op interaction"
 
@@ -83,6 +84,13 @@ class Group:
         return geometric_mean(row.speed_up for row in self.rows if row.speed_up) if self.worst else None
 
 
+def grouped(rows: Iterable[Row]) -> list[Group]:
+    groups: dict[str, Group] = {}
+    for row in rows:
+        groups.setdefault(row.group, Group(row.group, [])).rows.append(row)
+    return list(groups.values())
+
+
 @dataclass(frozen=True)
 class Run:
     command: str
@@ -105,10 +113,7 @@ class Run:
 
     @property
     def groups(self) -> list[Group]:
-        groups: dict[str, Group] = {}
-        for row in self.results:
-            groups.setdefault(row.group, Group(row.group, [])).rows.append(row)
-        return list(groups.values())
+        return grouped(self.results)
 
     @property
     def is_faulty(self) -> bool:

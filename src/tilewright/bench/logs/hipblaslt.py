@@ -25,8 +25,8 @@ SYNTAX = Syntax(
 )
 
 ACTIVATIONS = {"none": "", "relu": "relu", "gelu": "gelu_tanh", "swish": "silu", "sigmoid": "sigmoid"}
-MX_SCALE = "1x32:e8m0"
-_SCALES = {"1": "scalar", "s": "scalar", "scalar": "scalar", "true": "scalar", "3": MX_SCALE}
+_MX_SCALE = "1x32:e8m0"
+_SCALES = {"1": "scalar", "s": "scalar", "scalar": "scalar", "true": "scalar", "3": _MX_SCALE}
 _SCALES |= {"2": "vector", "v": "vector", "vector": "vector"} | dict.fromkeys(OFF, "")
 _BLOCK = re.compile(rf"(-1|[1-9]\d{{0,8}})x(-1|[1-9]\d{{0,8}}):({'|'.join(map(str, SCALE_TYPES[:-1]))})", re.ASCII)
 _BIAS_LENGTHS = {"a": "m", "d": "m", "b": "n"}

@@ -15,12 +15,12 @@ from tilewright.bench.logs.call import LoggedCall
 from tilewright.bench.logs.flags import UnreadableError, printable
 from tilewright.bench.logs.shapes import Table
 
-MAX_LINE = 64 << 10  # characters, also of a line that is continued
+_MAX_LINE = 64 << 10  # characters, also of a line that is continued
 MAX_PROBLEMS = 100_000
 MAX_REPORTED = 100  # lines that cannot be read; the rest are only counted
 STANDARD_INPUT = "-"
 
-_ENDLESS = 256 * MAX_LINE  # a line this long is no text, and may never end
+_ENDLESS = 256 * _MAX_LINE  # a line this long is no text, and may never end
 _REMEMBERED = MAX_PROBLEMS * 5 // 4  # different lines
 _MAX_LABEL = 200
 _COLOURS = re.compile(r"\x1b\[[\d;]*+[a-zA-Z]")
@@ -82,14 +82,14 @@ def read(paths: Iterable[str]) -> Log:
 def numbered(file: TextIO, name: str) -> Numbered:
     """The lines that are not blank. No more than one line's limit is ever held."""
     number = 0
-    while line := file.readline(MAX_LINE + 1):
+    while line := file.readline(_MAX_LINE + 1):
         number += 1
-        if len(line) <= MAX_LINE or line.endswith("\n"):
+        if len(line) <= _MAX_LINE or line.endswith("\n"):
             if line := (_COLOURS.sub("", line) if "\x1b" in line else line).rstrip().lstrip("\ufeff"):
                 yield number, line
             continue
-        for _ in range(_ENDLESS // MAX_LINE):
-            if (rest := file.readline(MAX_LINE)).endswith("\n") or not rest:
+        for _ in range(_ENDLESS // _MAX_LINE):
+            if (rest := file.readline(_MAX_LINE)).endswith("\n") or not rest:
                 break
         else:
             raise LimitError(f"{name}:{number}: the line is longer than {_ENDLESS >> 20} MiB, so this is no log")
@@ -105,13 +105,13 @@ def joined(line: str | None, rest: Numbered) -> str:
             return line.removesuffix("\\")
         # A shell prompts for a further line with "> ".
         line = line.removesuffix("\\") + " " + _within_limit(more).removeprefix("> ")
-        _within_limit(line if len(line) <= MAX_LINE else None)
+        _within_limit(line if len(line) <= _MAX_LINE else None)
     return line
 
 
 def _within_limit(line: str | None) -> str:
     if line is None:
-        raise UnreadableError(f"the line is longer than the limit of {MAX_LINE >> 10} KiB")
+        raise UnreadableError(f"the line is longer than the limit of {_MAX_LINE >> 10} KiB")
     return line
 
 

@@ -11,7 +11,7 @@ from math import prod
 from tilewright.bench.logs import hipblaslt, rocblas
 from tilewright.bench.logs.flags import OFF, Flags, Syntax, UnreadableError, quoted
 
-MAX_EXPANSION = 4096  # problems that the lists and ranges of one line may stand for
+_MAX_EXPANSION = 4096  # problems that the lists and ranges of one line may stand for
 
 _QUOTES = "\"' \t"
 _PAIR = re.compile(r"""\b(\w++)["'\s]*+:\s*+(\[[^\[\]]*+\]|[^,;}]*+)""")
@@ -76,5 +76,5 @@ def _values(text: str) -> list[str]:
 
 
 def _limit(count: int) -> None:
-    if count > MAX_EXPANSION:
-        raise UnreadableError(f"its lists and ranges make more problems than the limit of {MAX_EXPANSION:,} a line")
+    if count > _MAX_EXPANSION:
+        raise UnreadableError(f"its lists and ranges make more problems than the limit of {_MAX_EXPANSION:,} a line")
