@@ -44,8 +44,11 @@ def put(request):
 
 
 @pytest.mark.parametrize("dtype", FACTOR_TYPES, ids=str)
-def test_any_pair_of_types_passes_and_fails_without_one_k(dtype, put):
-    for other in (each for each in FACTOR_TYPES if each is dtype or hasattr(torch, each.long_name)):
+def test_any_pair_of_types_passes_and_fails_without_one_k(dtype, put, request):
+    """On the host, NumPy and torch take turns at a type's partners."""
+    turn = {"numpy": slice(0, None, 2), "cpu": slice(1, None, 2)}.get(request.node.callspec.params["put"], slice(None))
+    partners = [each for each in FACTOR_TYPES if each is not dtype and hasattr(torch, each.long_name)]
+    for other in (dtype, *(partners[turn] if hasattr(torch, dtype.long_name) else partners)):
         a, b = factors(8, 8, 300 if other is dtype else 30, dtype.numpy, other.numpy)
         assert verify(put(a), put(b), put(wide(a) @ wide(b))), other
         assert not verify(put(a), put(b), put(wide(a)[:, 1:] @ wide(b)[1:])), other

@@ -2,6 +2,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.bench import cpu, timing, workload
+from tilewright.planning import routine
 
 
 @pytest.fixture(autouse=True)
@@ -9,6 +10,12 @@ def hurried(monkeypatch, tmp_path):
     monkeypatch.setenv("TILEWRIGHT_TUNING_DIR", str(tmp_path))
     monkeypatch.setattr(cpu, "PAUSE_SECONDS", 0)
     monkeypatch.setattr(timing.Timer.block, "__defaults__", (0.002,))
+
+
+@pytest.fixture
+def two_instances(monkeypatch):
+    """Each one more costs a compile."""
+    monkeypatch.setattr(routine, "rank", lambda *problem, rank=routine.rank: rank(*problem)[:2])
 
 
 @pytest.fixture

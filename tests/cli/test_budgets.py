@@ -20,7 +20,9 @@ def test_every_cost_is_measured(monkeypatch):
 
     printed, really_printed_by = {}, starting._printed_by
     monkeypatch.setattr(starting, "_printed_by", printed_by)
-    monkeypatch.setattr(calls.suites, "load", lambda *which: [Case(1, 40, 96, layout="NT")])
+    monkeypatch.setattr(starting, "_OPENER", small := Case(1, 40, 96, layout="NT"))
+    monkeypatch.setattr(starting, "_ON_CPU", [Case(1, 40, 97, layout="NT")])
+    monkeypatch.setattr(calls.suites, "load", lambda *which: [small])
     monkeypatch.setattr(planned, "_SWEEP", (1, 4096))
     monkeypatch.setattr(planned, "_SIDES", (8,))
     rows = run_json("bench --budgets --target cpu --rounds 1")["budgets"]

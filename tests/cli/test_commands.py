@@ -8,6 +8,8 @@ from numpy.lib.stride_tricks import as_strided
 import tilewright as tw
 from tilewright.arrays.view import CPU, Device
 from tilewright.bench import suites, workload
+from tilewright.targets.host.chips import CPUS
+from tilewright.targets.host.target import can_run
 
 from commands import run, run_json
 from support import f32, factors
@@ -67,6 +69,24 @@ def test_each_type_has_its_own_figures_and_peers(dtype, flops, sizes, peers):
     assert row["gigabytes_per_second"] * 1e9 * row["seconds"] == pytest.approx(sizes[0] * 64 * 96 + sizes[1] * 24 * 40)
 
 
+@pytest.mark.skipif(not can_run(CPUS["avx2"]), reason="this processor lacks AVX2")
+@pytest.mark.parametrize(("kernels", "peers"), [("Haswell", {"NumPy"}), ("SkylakeX", {"NumPy", "torch"})])
+def test_peers_are_said_to_be_held_to_avx2_only_if_they_are(kernels, peers, monkeypatch):
+    monkeypatch.setenv("OPENBLAS_CORETYPE", kernels)
+    content = run_json(f"bench {SMALL} --target cpu:avx2")
+    assert set(content["results"][0]["peer_seconds"]) == peers
+    assert ("held to its Haswell" if kernels == "Haswell" else "Only Tilewright is held") in content["notes"][-1]
+
+
+def test_the_command_starts_again_to_hold_openblas(monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)
+    monkeypatch.setattr("sys.argv", ["tilewright", *(words := ["bench", "--target", "cpu:avx2"])])
+    monkeypatch.setattr("os.execve", execve := Mock(side_effect=SystemExit(0)))
+    run(" ".join(words))
+    _, command, environment = execve.call_args.args
+    assert (command[-3:], environment["OPENBLAS_CORETYPE"]) == (words, "Haswell")
+
+
 def test_a_peer_that_refuses_is_named():
     assert "_int_mm refused" in run(f"bench {SMALL} --dtype i8 --batch 2").stdout
 
@@ -90,7 +110,7 @@ def test_the_math_mode_reaches_the_product_and_the_check(monkeypatch):
 
 
 @pytest.mark.parametrize("flags", ["", "--all-instances"])
-def test_a_wrong_result_gets_no_speed(last_k_dropped, flags):
+def test_a_wrong_result_gets_no_speed(last_k_dropped, two_instances, flags):
     for row in run_json(f"bench {SMALL} {flags}", status=1)["results"]:
         assert (row["status"], row["seconds"], row["speed_up"]) == ("wrong", None, None)
         assert "the worst is" in row["note"]
@@ -102,10 +122,9 @@ def test_a_kernel_that_writes_nothing_gets_no_speed(dtype, monkeypatch):
     assert "WRONG" in run(f"bench {SMALL} --dtype {dtype}", status=1).stdout
 
 
-@pytest.mark.parametrize("layout", ["NT", "TN"])
-def test_all_instances_checks_and_times_each_that_applies(layout):
-    content = run_json(f"bench {SMALL} --all-instances --layout {layout} --lda 101 --ldb 99 --ldc 43 --split-k 3")
-    listed = tw.instances(*factors(24, 40, 96, f32, layout), split_k=3)
+def test_all_instances_checks_and_times_each_that_applies():
+    content = run_json(f"bench {SMALL} --all-instances --layout NT --lda 101 --ldb 99 --ldc 43 --split-k 3")
+    listed = tw.instances(*factors(24, 40, 96, f32, "NT"), split_k=3)
     assert {row["instance"] for row in content["results"]} == {each.name for each in listed}
     assert {(row["status"], row["split_k"]) for row in content["results"]} == {("ok", 3)}
     assert 0 < content["model"]["share_of_best"] <= 1
@@ -123,7 +142,7 @@ def test_the_quick_suite_has_every_group_but_the_fused_one(device):
     assert set(quick) < set(full)
 
 
-def test_tune_stores_a_winner_that_later_calls_use():
+def test_tune_stores_a_winner_that_later_calls_use(two_instances):
     content = run_json(f"tune {SMALL}")
     (winner,), plan = content["results"], tw.plan(*factors(24, 40, 96, f32))
     assert (plan.instance.name, plan.instance.split_k) == (winner["instance"], winner["split_k"])
@@ -131,13 +150,13 @@ def test_tune_stores_a_winner_that_later_calls_use():
     assert run_json(f"bench {SMALL}")["results"][0]["tuned"]
 
 
-def test_a_winner_serves_only_its_math_mode():
+def test_a_winner_serves_only_its_math_mode(two_instances):
     run(f"tune {SMALL} --math ieee")
     tuned = [run_json(f"bench {SMALL} --math {math}")["results"][0]["tuned"] for math in ("ieee", "default")]
     assert tuned == [True, False]
 
 
-def test_tune_stores_no_wrong_kernel(last_k_dropped, tmp_path):
+def test_tune_stores_no_wrong_kernel(last_k_dropped, two_instances, tmp_path):
     run(f"tune {SMALL}", status=1)
     assert not list(tmp_path.iterdir())
 

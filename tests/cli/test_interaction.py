@@ -5,16 +5,11 @@ from dataclasses import replace
 import pytest
 
 import tilewright as tw
-from tilewright.bench import cpu, interaction, suites
+from tilewright.bench import interaction, suites
 
 from commands import run, run_json
 
 SMALL = "bench --op interaction -m 27 -k 128 --batch 5 --rounds 1"
-
-
-@pytest.fixture(autouse=True)
-def no_pauses(monkeypatch):
-    monkeypatch.setattr(cpu, "PAUSE_SECONDS", 0)
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -57,6 +52,7 @@ def test_a_suite_times_its_interaction_rows(monkeypatch):
         ("--op interaction -m 27", "needs both -m"),
         ("--op interaction -m 27 -k 8 --dtype i8", "unsupported type"),
         ("--op interaction -m 27 -k 8 --split-k 2", "none of a product's options"),
+        ("--op interaction --seed 3", "a seed is for the random suite"),
         ("--op interaction -m 9000 -k 8", "at most 4096"),
         ("--op interaction --instance tile_8", "tile_16 or tile_32"),
     ],

@@ -157,7 +157,7 @@ def test_every_line_of_our_own_log_is_read_as_the_product_that_wrote_it(tmp_path
     assert empty["m"] == 0
 
 
-def test_tune_takes_the_same_files_and_its_winner_serves_the_logged_call(tmp_path, monkeypatch):
+def test_tune_takes_the_same_files_and_its_winner_serves_the_logged_call(two_instances, tmp_path, monkeypatch):
     monkeypatch.setattr(tune, "contestants", lambda *problem, real=tune.contestants: real(*problem)[:1])  # for speed
     (path := tmp_path / "app.log").write_text(SMALL + KINDS[1].replace("-r c", "-r s"))
     winners = run_json(f"tune {path} {ON_CPU}")

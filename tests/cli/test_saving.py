@@ -67,8 +67,22 @@ def test_the_charts_put_each_problem_where_its_figures_say(saved, tmp_path):
     assert dots == [(across["16"], pytest.approx(up["1"])), (across["1"], pytest.approx(up["0.1"]))]
 
 
+def test_the_svg_has_a_dot_for_each_speed_up_and_owns_up_to_the_rest(saved, tmp_path):
+    document = json.loads(saved[0]["json"].read_text())
+    rows = [("a<b", 4), ("a<b", 1), ("c", 0.5), ("c", None)]
+    document["results"] = [document["results"][0] | {"group": group, "speed_up": ratio} for group, ratio in rows]
+    (path := tmp_path / "edited.json").write_text(json.dumps(document))
+    run(f"report {path} --save {tmp_path}/chart.svg")
+    chart = ElementTree.parse(tmp_path / "chart.svg").getroot()
+    parity = float(chart.find("{*}path[@id='parity']").get("d")[1:].split()[0])
+    dots = {each.get("class"): float(each.get("cx")) - parity for each in chart.findall("{*}g/{*}circle")}
+    assert dots == pytest.approx({"faster": -2 * dots["slower"], "level": 0, "slower": dots["slower"]}, abs=0.3)
+    text = " ".join(" ".join(chart.itertext()).split())
+    assert all(each in text for each in (document["machine"]["device"], "a<b 2.00", "c 0.50", "1 problem not timed"))
+
+
 @pytest.mark.parametrize("flags", ["", "--all-instances"])
-def test_bench_saves_too(flags, tmp_path):
+def test_bench_saves_too(flags, two_instances, tmp_path):
     printed = run(f"bench {SMALL} {flags} --save {tmp_path}/b.json --save {tmp_path}/b.HTML --save {tmp_path}/b.csv")
     assert run(f"report {tmp_path}/b.json").stdout == printed.stdout
     assert len(charts_in(tmp_path / "b.HTML")) == 2
