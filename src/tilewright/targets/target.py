@@ -75,6 +75,11 @@ class CompiledTarget(Target):
     def assembly(self, kernel: Kernel) -> str:
         return self.backend.assembly(kernel.generate(self.machine).module)
 
+    def launcher(self, launch: Launch, slots: Sequence[str]) -> Launcher:
+        """A target that is present overrides this."""
+        name = self.name
+        raise ValueError(f"'{name}' is a chip to generate code for: run it on '{self.device.kind}' or 'sim:{name}'")
+
     def binary(self, kernel: Kernel) -> cache.Binary:
         def build() -> cache.Binary:
             program = kernel.generate(self.machine)

@@ -45,11 +45,8 @@ class AmdDevice(GpuDevice, AmdTarget):
                 f"AMD GPU has at most {_MAX_WORK_ITEMS} work-items: cut the batch into parts"
             )
         function, binary = self.loaded(launch.kernel)
-        pack, start, driver = (
-            packer(binary.parameters, launch.arguments, slots),
-            api().hipModuleLaunchKernel,
-            self.driver,
-        )
+        pack = packer(binary.parameters, launch.arguments, slots)
+        start, driver = api().hipModuleLaunchKernel, self.driver
         shape = (launch.groups, 1, 1, launch.kernel.threads, 1, 1, 0)  # the code object says how much LDS it takes
 
         @lru_cache(REMEMBERED)

@@ -139,9 +139,8 @@ class AmdMachine(Machine):
         return _intrinsic(word.k, "ds.bpermute", u32, lane * 4, word.bitcast(u32)).bitcast(word.dtype)
 
     def any_lane(self, condition: Value) -> Value:
-        return (
-            _intrinsic(condition.k, f"ballot.i{self.wave_size}", u64 if self.wave_size == 64 else u32, condition) != 0
-        )
+        mask = u64 if self.wave_size == 64 else u32
+        return _intrinsic(condition.k, f"ballot.i{self.wave_size}", mask, condition) != 0
 
     def mma(self, instruction: MatrixInstruction, a: Value, b: Value, c: Value) -> Value:
         if instruction not in self.chip.instructions:  # LLVM would end the process

@@ -1,7 +1,6 @@
 """Generating AMD's code objects, which needs neither a GPU nor ROCm."""
 
 import re
-from collections.abc import Sequence
 
 from tilewright.arrays.view import Device
 from tilewright.builder import Program
@@ -9,9 +8,9 @@ from tilewright.targets.amd.chips import AmdGpu
 from tilewright.targets.amd.entry import with_kernel
 from tilewright.targets.amd.linker import link
 from tilewright.targets.amd.machine import AmdMachine
-from tilewright.targets.launch import Kernel, Launch
+from tilewright.targets.launch import Kernel
 from tilewright.targets.llvm import Backend
-from tilewright.targets.target import CompiledTarget, Launcher
+from tilewright.targets.target import CompiledTarget
 
 _USAGE = {
     "vgpr_count": "vector registers",
@@ -38,6 +37,3 @@ class AmdTarget(CompiledTarget):
         counts = dict(re.findall(r"\.(\w+):\s+(\d+)$", text, re.MULTILINE))
         usage = ", ".join(f"{counts[key]} {what}" for key, what in _USAGE.items())
         return f"{text}; {kernel.name} on {self.chip.name}, {kernel.threads} work-items: {usage}\n"
-
-    def launcher(self, launch: Launch, slots: Sequence[str]) -> Launcher:
-        raise ValueError(f"'{self.name}' is a chip to generate code for: run it on 'hip' or 'sim:{self.name}'")

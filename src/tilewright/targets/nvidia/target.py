@@ -1,14 +1,12 @@
 """Generating PTX, which needs neither a GPU nor a driver."""
 
-from collections.abc import Sequence
 
 from tilewright.arrays.view import Device
 from tilewright.builder import Program
 from tilewright.targets.chips import Gpu
-from tilewright.targets.launch import Launch
 from tilewright.targets.llvm import Backend
 from tilewright.targets.nvidia.machine import NvidiaMachine
-from tilewright.targets.target import CompiledTarget, Launcher
+from tilewright.targets.target import CompiledTarget
 
 
 class NvidiaTarget(CompiledTarget):
@@ -21,6 +19,3 @@ class NvidiaTarget(CompiledTarget):
 
     def code(self, program: Program) -> bytes:
         return self.backend.assembly(program.module).encode()
-
-    def launcher(self, launch: Launch, slots: Sequence[str]) -> Launcher:
-        raise ValueError(f"'{self.name}' is a chip to generate code for: run it on 'cuda' or 'sim:{self.name}'")

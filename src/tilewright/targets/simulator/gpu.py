@@ -40,6 +40,7 @@ class SimulatedGpu:
     def admit(self, groups: range, regions: Sequence[Region]) -> int:
         """Make these workgroups resident, with shared memory full of NaN. Returns how many work-items they have."""
         self._groups, self._regions = groups, list(regions)
+        self._shared_regions: dict[tuple[str, int, int], int] = {}
         self._shared = np.full(len(groups) * self._shared_bytes, 0xFF, np.uint8)
         self._races = RaceDetector(len(groups), self._shared_bytes)
         self._items = np.arange(len(groups) * self._threads)
@@ -158,12 +159,10 @@ class SimulatedGpu:
         return np.array(coordinates[which], np.uint32)
 
     def shared_array(self, name: str, offset: int, size: int) -> Array:
-        region = Region(name, self._shared, offset, (0, size), is_shared=True)
-        known = [each.is_shared and (each.name, each.origin, each.span) for each in self._regions]
-        if (name, offset, (0, size)) in known:
-            return np.array([address_of(known.index((name, offset, (0, size))))], np.uint64)
-        self._regions.append(region)
-        return np.array([address_of(len(known))], np.uint64)
+        number = self._shared_regions.setdefault((name, offset, size), len(self._regions))
+        if number == len(self._regions):
+            self._regions.append(Region(name, self._shared, offset, (0, size), is_shared=True))
+        return np.array([address_of(number)], np.uint64)
 
     def in_peer(self, address: Array, rank: Array) -> Array:
         outside = self.active & (rank >= self._launch.cluster)
