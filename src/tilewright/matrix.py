@@ -8,7 +8,7 @@ from math import gcd, prod
 
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.scaled import Block
-from tilewright.arrays.view import ALIGNMENT, contiguous_strides, span
+from tilewright.arrays.view import ALIGNMENT, View, contiguous_strides, span
 from tilewright.integers import ceil_div, round_up
 
 
@@ -57,6 +57,10 @@ class Matrix:
     scale: Matrix | None = None  # of the same shape; the values are the elements times it
     indirect: bool = False
     twin: str | None = None  # the slot of a second factor that lies just like it, and meets the same other factor
+
+    @classmethod
+    def of(cls, slot: str, view: View) -> Matrix:
+        return cls(slot, view.dtype, view.shape, view.strides, view.alignment)
 
     @classmethod
     def padded(cls, slot: str, dtype: DType, shape: tuple[int, ...], line_bytes: int, offset: int = 0) -> Matrix:

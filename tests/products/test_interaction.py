@@ -10,7 +10,7 @@ import tilewright as tw
 from tilewright.arrays.dtypes import as_dtype
 from tilewright.arrays.view import View
 from tilewright.planning.interaction import InteractionRequest, InteractionRoutine
-from tilewright.targets import assembling_target
+from tilewright.targets import assembling_target, running_target
 
 from ptxas import assembled
 from support import CUPY_GPU, TORCH_GPU, _root, bf16, f16, f32, f64, is_poison, normal, on, poisoned
@@ -129,7 +129,7 @@ def test_sizes_layouts_and_options(backend, name):
 @on("cpu:avx2", "cpu:sse2")
 def test_narrower_vectors(backend):
     try:
-        tw.interaction_instances(np.ones((1, 1, 1)), target=backend.target)
+        running_target(backend.target)
     except ValueError as lack:
         pytest.skip(str(lack))
     check_both_ways(backend, (3, 11, 13), f32 if "avx2" in backend.name else f64, **UPPER)
@@ -289,12 +289,9 @@ def test_a_first_call_can_be_captured_and_a_chain_is_ordered():
         assert_forward(again.cpu().numpy(), gradients[0].cpu().numpy())
 
 
-def test_instances_are_listed_best_first_with_reasons():
-    x = np.ones((4096, 27, 128), f16)
-    assert [each.name for each in tw.interaction_instances(x, target="sim:sm_90")] == TILES[::-1]
-    listed = tw.interaction_instances(x[:2], grad=np.ones((2, 479), f16), all=True)
-    assert sorted(each.name for each in listed) == TILES
-    np.testing.assert_array_equal(tw.dot_interaction(x[:1], instance=listed[0], target="sim:gfx942")[0, 128:], 128)
+def test_hopper_takes_the_larger_tile_for_dlrms_sizes():
+    request = InteractionRequest({"x": View.contiguous(as_dtype(f16, "x"), (4096, 27, 128))}, "lower", False, 1)
+    assert InteractionRoutine(request, None, running_target("sim:sm_90")).choice.name == "tile_32"
 
 
 X, Y = np.ones((2, 3, 4), f32), np.ones((2, 7), f32)

@@ -11,7 +11,7 @@ import torch
 
 import tilewright as tw
 from tilewright.arrays import libraries
-from tilewright.products import quantize as quantizing
+from tilewright.products import operation
 from tilewright.targets import assembling_target
 
 from ptxas import assembled
@@ -60,7 +60,7 @@ def poisoned_results(monkeypatch):
 
     for library, byte in ((libraries.NumPy, np.uint8), (libraries.CuPy, np.uint8), (libraries.Torch, torch.uint8)):
         monkeypatch.setattr(library, "allocator", poisoning(library.allocator, byte))
-    monkeypatch.setattr(quantizing, "_calls", {})
+    monkeypatch.setattr(operation, "_operations", {})
 
 
 @EACH_DEVICE
@@ -228,7 +228,7 @@ def test_kernels_assemble_without_spills(chip, name, monkeypatch, tmp_path):
         kernels.extend(launch.kernel for launch in schedule.launches)
         return lambda values, stream: None
 
-    monkeypatch.setattr(quantizing, "find_target", lambda *_: SimpleNamespace(chip=target.chip, prepare=prepare))
+    monkeypatch.setattr(operation, "find_target", lambda *_: SimpleNamespace(chip=target.chip, prepare=prepare))
     tw.quantize(np.zeros((1024, 4096), bf16), dtype, block=block, scale_dtype=scale_dtype).dequantize(bf16)
     assert "ld.global.v" in assembled(target, kernels, tmp_path)
 
@@ -308,7 +308,7 @@ def test_a_quantized_array_can_be_copied_but_not_changed():
     with pytest.raises(AttributeError, match="scale"):
         q.scale = X
     q.scale.resize((2, 4))
-    with pytest.raises(ValueError, match="scale no longer fits"):
+    with pytest.raises(ValueError, match="no longer fits"):
         q.dequantize()
 
 

@@ -76,4 +76,6 @@ def read(capsule: object, device: Device, argument: str) -> tuple[View, int]:
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else contiguous_strides(shape)
     address = (tensor.data or 0) + tensor.byte_offset
+    if not tensor.data and 0 not in shape:
+        raise ValueError(f"{argument} has no memory behind it: pass an array that holds data")
     return View(dtype, shape, strides, device, alignment_of(address), not flags & (_READ_ONLY | _IS_COPY)), address

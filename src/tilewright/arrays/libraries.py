@@ -4,25 +4,32 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tilewright.arrays import dlpack
-from tilewright.arrays.dtypes import ARRAY_TYPES, DType, as_dtype, e2m1x2, i8
+from tilewright.arrays.dtypes import ARRAY_TYPES, DType, as_dtype, e2m1x2, i8, u8
+from tilewright.arrays.in_flight import InFlight
 from tilewright.arrays.view import CPU, GPU_KINDS, Device, View, alignment_of
 
 
 class IrregularArrayError(ValueError):
     """An array's elements are not plain numbers at whole-element strides, but a copy's would be."""
 
+    def __init__(self, message: str, footprint: View | None = None) -> None:
+        super().__init__(message)
+        self.footprint = footprint  # the memory that it takes up
+
 
 class Library(ABC):
     name: str
     is_lent = False  # whether arrays must be borrowed for each call, which is then complete on return
+    moves_arrays = False  # whether an array that is pinned can still be given other memory
 
     @abstractmethod
     def signature(self, array: Any) -> tuple[object, ...]:
@@ -60,13 +67,23 @@ class Library(ABC):
     def note_write(self, array: Any) -> None:  # noqa: B027
         """Tell the library that an array has changed in place."""
 
+    def keep_for(self, stream: Any, device: Device, arrays: Sequence[Any]) -> None:  # noqa: B027
+        """Keep the arrays' memory from being reused until a stream, which is not the current one, is done with it."""
+
+    def pin(self, array: Any) -> object:
+        """What keeps the memory that an array has now from being freed, as far as its library allows."""
+        return array
+
 
 def _in_elements(array: Any, argument: str, address: int, device: Device, writable: bool) -> View:
     """The view of an array that counts its strides in bytes."""
     dtype = as_dtype(array.dtype.name, argument, ARRAY_TYPES)
     steps = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
     if not array.dtype.isnative or any(each % dtype.size for each in (address, *steps)):
-        raise IrregularArrayError(f"{argument} is byte-swapped, or its elements are not aligned: copy it first")
+        in_bytes = View(u8, (*array.shape, dtype.size), (*array.strides, 1), device, 1, writable)
+        raise IrregularArrayError(
+            f"{argument} is byte-swapped, or its elements are not aligned: copy it first", in_bytes
+        )
     strides = tuple(stride // dtype.size for stride in array.strides)
     return View(dtype, array.shape, strides, device, alignment_of(address), writable)
 
@@ -112,12 +129,16 @@ class NumPy(Library):
     def regular_copy(self, array: Any) -> Any:
         return np.array(array, array.dtype.newbyteorder("="), order="C")
 
+    def pin(self, array: Any) -> object:
+        """NumPy refuses to resize an array that has a weak reference, even with refcheck=False."""
+        return [weakref.ref(each) for each in (array, array.base) if isinstance(each, np.ndarray)]
+
 
 _size_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 class Torch(Library):
-    name = "torch"
+    name, moves_arrays = "torch", True
 
     def __init__(self) -> None:
         import torch
@@ -125,13 +146,16 @@ class Torch(Library):
         self._torch, self._records_gradients = torch, torch.is_grad_enabled
         self._forward_ad = torch.autograd.forward_ad
         self.address = torch.Tensor.data_ptr  # type: ignore[method-assign]
-        self.note_write = torch.autograd.graph.increment_version  # type: ignore[method-assign]
+        self._increment_versions, self._in_flight = torch._C._increment_version, InFlight()
 
     def signature(self, array: Any) -> tuple[object, ...]:
         tracked = array.requires_grad and self._records_gradients()
         if self._forward_ad._current_level >= 0:  # asking for a tangent takes microseconds
             tracked = tracked or self._has_tangent(array)
-        return array.shape, array.stride(), array.dtype, array.device, tracked, array.is_neg(), array.is_conj()
+        # Without memory, as on "meta" or after FSDP has freed its storage, a tensor's address is only its offset.
+        dtype, has_memory = array.dtype, array.data_ptr() > 16 * array.storage_offset()
+        is_conj = dtype.is_complex and array.is_conj()
+        return array.shape, array.stride(), dtype, array.get_device(), tracked, has_memory, array.is_neg(), is_conj
 
     def _has_tangent(self, array: Any) -> bool:
         return self._forward_ad.unpack_dual(array).tangent is not None
@@ -156,16 +180,27 @@ class Torch(Library):
         if loss := self.loss_in_reading(array):
             raise TypeError(f"{argument} {loss}")
         dtype, address = as_dtype(array.dtype, argument, ARRAY_TYPES), array.data_ptr()
-        if array.is_neg() or address % dtype.size:
-            raise IrregularArrayError(f"{argument} is lazily negated, or its elements are not aligned: clone it")
-        if not address and array.numel():
-            raise TypeError(f"{argument} has no memory behind it: pass a tensor that holds data")
         device = Device(gpu_kind(self._torch), array.device.index) if array.is_cuda else CPU
         dtype = dtype.conjugate if array.is_conj() else dtype
-        return View(dtype, tuple(array.shape), array.stride(), device, alignment_of(address))
+        view = View(dtype, tuple(array.shape), array.stride(), device, alignment_of(address))
+        offset = array.storage_offset() * dtype.size
+        if array.numel() and (address in (0, offset) or offset + view.span[1] > array.untyped_storage().nbytes()):
+            raise ValueError(f"{argument} has no memory behind it, or too little: pass a tensor that holds its data")
+        if array.is_neg() or address % dtype.size:
+            raise IrregularArrayError(f"{argument} is lazily negated, or its elements are not aligned: clone it", view)
+        return view
 
     def allocator(self, view: View, like: Any) -> Callable[[], Any]:
-        return partial(self._torch.empty, view.shape, dtype=_named_in(self._torch, view.dtype), device=like.device)
+        torch, plain = self._torch, self._torch.Tensor
+        # Sizes are parsed faster one by one than as a tuple.
+        empty = partial(torch.empty, *view.shape or [()], dtype=_named_in(torch, view.dtype), device=like.device)
+
+        def allocate() -> Any:
+            if type(result := empty()) is not plain:  # under a mode such as FakeTensorMode, which gives it no memory
+                library_of(result, "the result")
+            return result
+
+        return allocate
 
     def holds(self, dtype: DType, like: Any) -> bool:
         return dtype is not e2m1x2 and hasattr(self._torch, dtype.long_name)
@@ -178,9 +213,30 @@ class Torch(Library):
         return int if device == CPU else partial(self._torch._C._cuda_getCurrentRawStream, device.number)
 
     def allocate_on(self, stream: int, device: Device, allocate: Callable[[], Any]) -> Any:
-        cuda = self._torch.cuda
-        with cuda.stream(cuda.ExternalStream(stream, device.number) if stream else cuda.default_stream(device.number)):
+        with self._on(stream, device):
             return allocate()
+
+    def _on(self, stream: int, device: Device) -> Any:
+        cuda, number = self._torch.cuda, device.number
+        return cuda.stream(cuda.ExternalStream(stream, number) if stream else cuda.default_stream(number))
+
+    def note_write(self, array: Any) -> None:
+        self._increment_versions((array,))
+
+    def keep_for(self, stream: Any, device: Device, arrays: Sequence[Any]) -> None:
+        cuda = self._torch.cuda
+        if isinstance(stream, cuda.Stream):
+            for array in arrays:
+                array.record_stream(stream)
+            return
+        # torch would touch a recorded stream when the tensor is freed, and another library's may be gone by then.
+        with self._on(stream_handle(stream), device):
+            if not cuda.is_current_stream_capturing():
+                (event := cuda.Event()).record()
+                self._in_flight.keep(arrays, until=event.query)
+
+    def pin(self, array: Any) -> object:
+        return array.untyped_storage()
 
 
 class CuPy(Library):
@@ -189,7 +245,7 @@ class CuPy(Library):
     def __init__(self) -> None:
         import cupy
 
-        self._cupy = cupy
+        self._cupy, self._in_flight = cupy, InFlight()
 
     def signature(self, array: Any) -> tuple[object, ...]:
         return array.shape, array.strides, array.dtype, array.data.device_id
@@ -219,6 +275,14 @@ class CuPy(Library):
     def allocate_on(self, stream: int, device: Device, allocate: Callable[[], Any]) -> Any:
         with self._cupy.cuda.Device(device.number), self._cupy.cuda.Stream.from_external(_Stream(stream)):
             return allocate()
+
+    def keep_for(self, stream: Any, device: Device, arrays: Sequence[Any]) -> None:
+        cuda = self._cupy.cuda
+        with cuda.Device(device.number):
+            side = cuda.Stream.from_external(_Stream(stream_handle(stream)))
+            if device.kind == "hip" or not side.is_capturing():  # CuPy cannot capture on HIP
+                event = side.record(cuda.Event(disable_timing=True))
+                self._in_flight.keep(arrays, until=lambda: bool(event.done))
 
 
 class _Stream:
@@ -319,6 +383,19 @@ def library_of(array: object, argument: str) -> Library:
     return LIBRARY_OF_TYPE[type(array)]
 
 
+def common_library(arrays: Mapping[str, Any]) -> Library:
+    """That of the first of some named arrays, which the others must share."""
+    (first, library), *others = ((name, library_of(_lender(array), name)) for name, array in arrays.items())
+    for name, other in others:
+        if other is not library:
+            raise TypeError(f"{name} is a {other.name} array but {first} is a {library.name} one: convert one of them")
+    return library
+
+
+def _lender(array: Any) -> Any:
+    return array.array if isinstance(array, Loan) else array
+
+
 def _classify(array: object, argument: str) -> type[Library]:
     torch, cupy, jax, masked = map(sys.modules.get, ("torch", "cupy", "jax", "numpy.ma"))
     if masked and isinstance(array, masked.MaskedArray):
@@ -335,7 +412,7 @@ def _classify(array: object, argument: str) -> type[Library]:
         raise TypeError(f"{argument} is a JAX tracer: call Tilewright outside jit, grad and vmap")
     if jax and isinstance(array, jax.Array):
         return Jax
-    if hasattr(array, "__dlpack__"):
+    if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
         return DLPack
     raise TypeError(f"{argument} must be a NumPy, torch, CuPy, JAX or DLPack array, not {type(array).__name__}")
 

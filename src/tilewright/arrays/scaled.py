@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from tilewright.arrays.dtypes import BYTE_TYPES, DType, as_dtype, bf16, e2m1x2, e4m3, e8m0, f16, f32, f64, u8
-from tilewright.arrays.libraries import library_of
+from tilewright.arrays.libraries import common_library
+from tilewright.arrays.view import View
 from tilewright.integers import ceil_div
 
 Block: TypeAlias = tuple[int, int]  # rows and columns; WHOLE stands for all of them
@@ -30,6 +31,14 @@ class Encoding(NamedTuple):
         wanted = scale_shape(shape, self.block)
         sizes = zip(given[::-1], wanted[::-1], strict=False)
         return len(given) <= len(wanted) and given[-2:] == wanted[-2:] and all(n in (1, full) for n, full in sizes)
+
+    def check(self, data: View, scale: View, argument: str) -> None:
+        """The parts fitted when they were put together, but an array's shape and type can be changed in place."""
+        has_its_types = (
+            data.dtype in (self.dtype, u8) and (e8m0 if scale.dtype is u8 else scale.dtype) is self.scale_dtype
+        )
+        if not (has_its_types and data.shape and self.fits(unpacked_shape(data.shape, self.packing), scale.shape)):
+            raise ValueError(f"the scale of {argument} no longer fits its data: make a new tw.Quantized")
 
 
 def as_block(block: Any) -> Block | None:
@@ -65,15 +74,14 @@ class ScaledArray:
     def __init__(self, data: Any, scale: Any, block: Any = None, *, dtype: Any = None, packed_axis: int = -1) -> None:
         if isinstance(scale, np.generic):  # as NumPy's reductions give it
             scale = np.asarray(scale)
-        if (ours := library_of(data, "data")) is not (other := library_of(scale, "scale")):
-            raise TypeError(f"scale is a {other.name} array but data is a {ours.name} one: convert one of them")
+        common_library({"data": data, "scale": scale})
         held = as_dtype(data.dtype, "data", (*BYTE_TYPES, e2m1x2, u8))
         named = e2m1x2 if held is u8 else held
         if dtype is not None and (named := as_dtype(dtype, "dtype", (*BYTE_TYPES, e2m1x2))) is not held is not u8:
             raise TypeError(f"data holds {held} but dtype is {named}: dtype is for naming the codes in uint8 data")
         if not data.shape:
             raise ValueError("data is a scalar: reshape it to have at least one axis")
-        if packed_axis not in (-1, -2)[: len(data.shape)]:
+        if not isinstance(packed_axis, int | np.integer) or packed_axis not in (-1, -2)[: len(data.shape)]:
             raise ValueError(f"packed_axis is -1, or -2 in a matrix, not {packed_axis!r} in {tuple(data.shape)}")
         packing = (1, 1) if named is not e2m1x2 else (1, 2) if packed_axis == -1 else (2, 1)
         scale_dtype = as_dtype(scale.dtype, "scale", SCALE_TYPES)

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 from math import prod
+from types import SimpleNamespace
 from typing import NamedTuple
+
+import numpy as np
 
 from tilewright.arrays.dtypes import DType
 
@@ -52,6 +55,28 @@ class View:
                 return 0 not in self.shape
             reach += stride * (size - 1)
         return False
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return span(self.shape, self.strides, self.dtype.size)
+
+    def check_as_result(self, argument: str) -> None:
+        if not self.writable:
+            raise ValueError(f"{argument} is read-only: pass a writable array")
+        if self.may_overlap_itself:
+            raise ValueError(
+                f"{argument} has elements that may share memory, as in a broadcast view: pass a plain array"
+            )
+
+    def shares_memory(self, address: int, other: "View", other_address: int) -> bool:
+        """Exactly, so that slices which interleave do not. No element is read."""
+
+        def array(view: View, start: int) -> np.ndarray[tuple[int, ...], np.dtype[np.void]]:
+            strides = tuple(stride * view.dtype.size for stride in view.strides)
+            layout = {"shape": view.shape, "strides": strides, "typestr": f"|V{view.dtype.size}", "version": 3}
+            return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": (start, True)}))
+
+        return np.shares_memory(array(self, address), array(other, other_address))
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,19 +1,18 @@
 """From the arrays and options of a dot interaction to its launch: the checks, and the choice of instance."""
 
-import operator
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from tilewright.arrays.dtypes import as_dtype, bf16, f16, f32, f64
-from tilewright.arrays.view import View, span
+from tilewright.arrays.view import View
 from tilewright.graph.expression import Input
 from tilewright.integers import round_up
 from tilewright.kernels.interaction import instances_for
 from tilewright.kernels.interaction.problem import MAX_SIDE, Interaction, Pairs
 from tilewright.matrix import Matrix
-from tilewright.planning.options import Options
+from tilewright.planning.options import Options, truth_value, whole_number
 from tilewright.planning.ranking import Candidate, rank, schedule_of
 from tilewright.problem import Gemm
 from tilewright.targets.arguments import Values
@@ -29,12 +28,16 @@ class InteractionRequest:
 
     def __init__(self, views: Mapping[str, View], order: Any, diagonal: Any, pad_to: Any) -> None:
         x, sparse = views["x"], views.get("sparse")
-        _check_options(order, diagonal, pad_to)
+        if not isinstance(order, str) or order not in ("lower", "upper"):
+            raise ValueError(f"unknown order {order!r}: use 'lower', or 'upper' as torchrec does")
+        self.pad_to = whole_number(pad_to, "pad_to")
+        if not 1 <= self.pad_to <= _MAX_PAD:
+            raise ValueError(f"pad_to must be from 1, for no padding, to {_MAX_PAD}, not {pad_to}")
         _check_features(x, sparse)
         batch, features, dim = x.shape[0], 1 + sparse.shape[1] if sparse else x.shape[1], x.shape[-1]
         if max(features, dim) > MAX_SIDE:
             raise ValueError(f"there are {features} features of dim {dim}, and each may be at most {MAX_SIDE}")
-        self.pairs, self.pad_to = Pairs(features, order == "upper", bool(diagonal)), operator.index(pad_to)
+        self.pairs = Pairs(features, order == "upper", truth_value(diagonal, "diagonal"))
         flat = (batch, round_up(dim + self.pairs.count, self.pad_to))
         shapes = {"grad_x": (batch, features, dim), "grad_dense": (batch, dim)} if "grad" in views else {"out": flat}
         for name, view in views.items():
@@ -44,12 +47,8 @@ class InteractionRequest:
                 raise TypeError(f"{name} is {view.dtype} but x is {x.dtype}: convert one of them")
             if view.shape != (wanted := {**shapes, "grad": flat}.get(name, view.shape)):
                 raise ValueError(f"{name} has the shape {view.shape}, but x and the options call for {wanted}")
-            if name in shapes and not view.writable:
-                raise ValueError(f"{name} is read-only: pass a writable array")
-            if name in shapes and view.may_overlap_itself:
-                raise ValueError(
-                    f"{name} has elements that may share memory, as in a broadcast view: pass a plain array"
-                )
+            if name in shapes:
+                view.check_as_result(name)
         self.results = {
             name: views.get(name) or View.contiguous(x.dtype, each, x.device) for name, each in shapes.items()
         }
@@ -61,17 +60,6 @@ class InteractionRequest:
         x = arrays.pop("x")
         arrays = {"dense": x.part(1, 0, 1), "sparse": x.part(1, 1, x.shape[1])} | arrays
         return Interaction(self.pairs, self.pad_to, {name: each.broadcast(each.shape) for name, each in arrays.items()})
-
-
-def _check_options(order: Any, diagonal: Any, pad_to: Any) -> None:
-    if not isinstance(order, str) or order not in ("lower", "upper"):
-        raise ValueError(f"unknown order {order!r}: use 'lower', or 'upper' as torchrec does")
-    if not isinstance(diagonal, bool | int) and str(getattr(diagonal, "dtype", None)) != "bool":
-        raise TypeError(f"diagonal must be True or False, not {diagonal!r}")
-    if not hasattr(pad_to, "__index__"):
-        raise TypeError(f"pad_to must be a whole number, not {pad_to!r}")
-    if not 1 <= pad_to <= _MAX_PAD:
-        raise ValueError(f"pad_to must be from 1, for no padding, to {_MAX_PAD}, not {pad_to}")
 
 
 def _check_features(x: View, sparse: View | None) -> None:
@@ -88,7 +76,7 @@ def _check_features(x: View, sparse: View | None) -> None:
 
 
 def _matrix(slot: str, view: View) -> Matrix:
-    matrix = Matrix(slot, view.dtype, view.shape, view.strides, view.alignment)
+    matrix = Matrix.of(slot, view)
     return matrix.with_axis(1) if len(view.shape) == 2 else matrix
 
 
@@ -107,7 +95,7 @@ class InteractionRoutine:
         ]
         self.candidates = sorted(assessed, key=lambda each: each.seconds)
         self.choice = self._choose(getattr(instance, "name", instance))
-        spans = [span(view.shape, view.strides, view.dtype.size) for view in request.views.values()]
+        spans = [view.span for view in request.views.values()]
         # For each result and each array before it: the open range of distances at which the two overlap.
         self._hazards = [
             (other, result, spans[result][0] - spans[other][1], spans[result][1] - spans[other][0])
@@ -117,7 +105,7 @@ class InteractionRoutine:
 
     def _choose(self, name: Any) -> Candidate:
         if not isinstance(name, str | None):
-            raise TypeError(f"instance must be one of tw.interaction_instances(x), or its name, not {name!r}")
+            raise TypeError(f"instance must be a name, {' or '.join(self._instances)}, not {name!r}")
         found = next((each for each in self.candidates if name is None or each.name == name.strip().lower()), None)
         if found is None:
             raise ValueError(f"the interaction has no instance '{name}': use {' or '.join(self._instances)}")
@@ -139,8 +127,15 @@ class InteractionRoutine:
         """For results that the caller provides, which may lie over the arrays that are read."""
         for other, result, low, high in self._hazards:
             if low < values[other] - values[result] < high:
+                self._check_apart(values)
                 return self._detour
         return self.launcher
+
+    def _check_apart(self, values: Values) -> None:
+        if len(self.request.results) == 2:
+            grad_x, grad_dense = self.request.results.values()
+            if grad_x.shares_memory(values[-2], grad_dense, values[-1]):
+                raise ValueError("grad_x and grad_dense share memory: give each its own")
 
     @cached_property
     def _detour(self) -> Launcher:

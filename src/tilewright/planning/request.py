@@ -10,7 +10,7 @@ from operator import mul
 from typing import NamedTuple
 
 from tilewright.arrays.dtypes import FACTOR_TYPES, RESULT_TYPES, DType, as_dtype, i8, i32, i64, result_type
-from tilewright.arrays.scaled import WHOLE, Encoding, scale_shape
+from tilewright.arrays.scaled import WHOLE, Encoding
 from tilewright.arrays.view import View
 from tilewright.graph.activations import ACTIVATIONS
 from tilewright.graph.expression import Constant, Expression, Gated, Input, Product, Scalar, apply
@@ -90,24 +90,19 @@ class Request:
                 )
         if self.c is None and self.beta not in (None, Number.ZERO):
             raise ValueError("beta scales c, which is missing: pass c (it may be out), or leave beta out")
-        if self.activation not in (None, *ACTIVATIONS):
+        if not isinstance(self.activation, str | None) or self.activation not in (None, *ACTIVATIONS):
             raise ValueError(f"unknown activation {self.activation!r}: use one of {', '.join(ACTIVATIONS)}")
         self._check_types()
         if self.out.shape != self.shape:
             raise ValueError(f"out has shape {self.out.shape}, but the result's is {self.shape}")
         if self.out_dtype not in (None, self.out.dtype.plain):
-            raise TypeError(f"out holds {self.out.dtype} but out_dtype is {self.out_dtype}: leave out_dtype out")
-        if not self.out.writable:
-            raise ValueError("out is read-only: pass a writable array")
-        if self.out.may_overlap_itself:
-            raise ValueError("out has elements that may share memory, as in a broadcast view: pass a plain array")
+            raise TypeError(f"out holds {self.out.dtype} but out_dtype is {self.out_dtype}: change one of them")
+        self.out.check_as_result("out")
 
     def _check_types(self) -> None:
         for name, view, scaling in zip("ab", (self.a, self.b), self.scalings, strict=True):
             if scaling is None:
                 as_dtype(view.dtype, name, FACTOR_TYPES)
-            elif scaling.scale.shape[-2:] != scale_shape(view.shape, scaling.encoding.block)[-2:]:
-                raise ValueError(f"the scale of {name} no longer fits its data: make a new tw.Quantized")
         out = as_dtype(self.out.dtype, "out", RESULT_TYPES)
         if out is i32 and (self.a.dtype, self.b.dtype, *self.scalings) != (i8, i8, None, None):
             raise TypeError("only a product of two plain int8 arrays gives int32: choose a float type for the result")
@@ -182,10 +177,10 @@ class Request:
         return Gemm.reading(a, b, self.like_result("out", self.out), self._epilogue(product), (*addends, *scales))
 
     def _factor(self, slot: str, view: View, scaling: Scaling | None) -> Matrix:
-        factor = _matrix(slot, view) if len(view.shape) > 1 else _matrix(slot, view).with_axis(0)
+        factor = Matrix.of(slot, view) if len(view.shape) > 1 else Matrix.of(slot, view).with_axis(0)
         factor = factor.broadcast((*self._batch, *factor.shape[-2:]))
         if scaling is not None:
-            encoding, scale = scaling.encoding, _matrix(f"{slot}.scale", scaling.scale)
+            encoding, scale = scaling.encoding, Matrix.of(f"{slot}.scale", scaling.scale)
             rows, columns = (1 if side == WHOLE else side for side in encoding.block or (1, 1))
             scale = replace(scale.broadcast(factor.shape), dtype=encoding.scale_dtype, block=(rows, columns))
             factor = replace(factor, block=encoding.packing, scale=scale)
@@ -194,7 +189,7 @@ class Request:
     def like_result(self, slot: str, view: View) -> Matrix:
         """Broadcast to the result, which has an axis for a factor that is a vector too."""
         is_scalar = slot in ("alpha", "beta")
-        matrix = Matrix(slot, view.dtype, (), ()) if is_scalar else _matrix(slot, view)
+        matrix = Matrix(slot, view.dtype, (), ()) if is_scalar else Matrix.of(slot, view)
         matrix = matrix.broadcast(self.shape)
         if len(self.b.shape) == 1:
             matrix = matrix.with_axis(len(matrix.shape))
@@ -204,13 +199,8 @@ class Request:
         terms = [("alpha", self.alpha, product)] if self.a.shape[-1] else []
         for name, given, scale in (("c", self.c, self.beta), ("bias", self.bias, Number.ONE)):
             if given is not None:
-                terms.append(
-                    (
-                        "beta",
-                        Number.ONE if scale is None else scale,
-                        Input(name) if isinstance(given, View) else Scalar(name),
-                    )
-                )
+                term = Input(name) if isinstance(given, View) else Scalar(name)
+                terms.append(("beta", Number.ONE if scale is None else scale, term))
         return ACTIVATIONS[self.activation](scaled_sum(terms)) if self.activation else scaled_sum(terms)
 
 
@@ -221,10 +211,6 @@ def _widest_in(dtype: DType) -> Number:
 def _can_wait(scale: Matrix, depth_axis: int) -> bool:
     """Whether a scale is the same all along K and has no blocks across it, so that the epilogue can apply it."""
     return scale.strides[depth_axis] == 0 and scale.block[-3 - depth_axis] == 1
-
-
-def _matrix(slot: str, view: View) -> Matrix:
-    return Matrix(slot, view.dtype, view.shape, view.strides, view.alignment)
 
 
 def broadcast_shape(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from numbers import Complex, Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from tilewright.arrays.dtypes import RESULT_TYPES, as_dtype
-from tilewright.arrays.libraries import LIBRARY_OF_TYPE, DLPack, Library, Loan, library_of, stream_handle
+from tilewright.arrays.libraries import LIBRARY_OF_TYPE, DLPack, Library, common_library, library_of, stream_handle
 from tilewright.arrays.scaled import Encoding, ScaledArray, unpacked_shape
-from tilewright.arrays.view import CPU, View
+from tilewright.arrays.view import View
 from tilewright.planning.options import Options
 from tilewright.planning.request import Number, Request, Scaling, kind_of
 from tilewright.planning.routine import Routine
 from tilewright.products import log
+from tilewright.products.arguments import stream_for
 from tilewright.targets import find_target
 from tilewright.targets.arguments import Values
 from tilewright.targets.target import Launcher
@@ -28,6 +29,7 @@ Key: TypeAlias = tuple[object, ...]
 Extras: TypeAlias = tuple[Any, ...] | None  # by these names; or None where all have their defaults
 EXTRA_NAMES, NO_EXTRAS = ("c", "bias", "alpha", "beta", "a.scale", "b.scale"), (None, None, 1, None, None, None)
 _NO_EXTRA_VALUES = (0, 0, 1.0, 0.0, 0, 0)
+_Call = TypeVar("_Call")
 
 
 class Settings(NamedTuple):
@@ -47,10 +49,8 @@ class Call:
     """What calls with one signature share."""
 
     def __init__(self, library: Library, a: Any, b: Any, out: Any, extras: Extras, settings: Settings) -> None:
-        def view(array: Any, name: str) -> View:
-            if not isinstance(array, Loan) and (other := library_of(array, name)) is not library:
-                raise TypeError(f"{name} is a {other.name} array but a is a {library.name} one: convert one of them")
-            return library.view(array, name)
+        extras, view = extras or NO_EXTRAS, library.view
+        common_library(arrays_among(a, b, out, extras))
 
         def extra(given: Any, name: str) -> View | Number | None:
             number = as_number(given)
@@ -62,10 +62,10 @@ class Call:
             stored = view(data, name)
             if encoding is None:
                 return stored, None
+            encoding.check(stored, scales := view(scale, f"{name}.scale"), name)
             values = replace(stored, dtype=encoding.dtype, shape=unpacked_shape(stored.shape, encoding.packing))
-            return values, Scaling(view(scale, f"{name}.scale"), encoding)
+            return values, Scaling(scales, encoding)
 
-        extras = extras or NO_EXTRAS
         c, bias, alpha, beta = map(extra, extras[:4], EXTRA_NAMES)
         assert alpha is not None
         out_dtype = None if settings.out_dtype is None else as_dtype(settings.out_dtype, "out_dtype", RESULT_TYPES)
@@ -73,21 +73,18 @@ class Call:
         views, scalings = (left, right, None if out is None else view(out, "out")), (a_scaling, b_scaling)
         self.request = request = Request(*views, c, bias, alpha, beta, out_dtype, settings.activation, scalings)
         options = Options.checked(settings.math, settings.split_k, settings.batch_invariant, settings.instance)
-        self.library, self.device = library, request.a.device
+        self.device = request.a.device
         self.routine = Routine(request.problem, options, find_target(settings.target, self.device))
         self.launchers = log.Logged(self.routine, request) if log.PATH else self.routine
         self.current_stream = library.current_stream(self.device)
         if out is None:
             self.allocate = library.allocator(request.out, a)
 
-    def stream_for(self, stream: Any) -> int:
-        if self.device == CPU:
-            raise ValueError("stream is for arrays on a GPU, and these are on the CPU: leave it out")
-        return stream_handle(stream)
-
 
 def as_number(given: Any) -> complex | None:
     """The value of a number, or of an array without dimensions in host memory; None for anything else."""
+    if type(given) in LIBRARY_OF_TYPE and getattr(given, "ndim", 0):  # the usual case, and the checks below are slow
+        return None
     on_host = type(given) is np.ndarray or (getattr(given, "is_cpu", False) and not given.requires_grad)
     is_single = on_host and given.ndim == 0 and not library_of(given, "a scalar").loss_in_reading(given)
     if isinstance(given, np.generic) or is_single:
@@ -97,9 +94,31 @@ def as_number(given: Any) -> complex | None:
     return float(given.real) if isinstance(given, Real) or not given.imag else complex(given)
 
 
-def is_no_array(given: Any, name: str) -> bool:
-    """Whether an argument is left out or a number. A scale is always read where it lies."""
-    return given is None or (not name.endswith("scale") and as_number(given) is not None)
+def arrays_among(a: Any, b: Any, out: Any, extras: Extras) -> dict[str, Any]:
+    """The arguments that have to be arrays, by name. A scale is always read where it lies, and never as a number."""
+    arrays = {"a": a, "b": b} if out is None else {"a": a, "b": b, "out": out}
+    for name, given in zip(EXTRA_NAMES, extras or NO_EXTRAS, strict=True):
+        if given is not None and (name.endswith("scale") or as_number(given) is None):
+            arrays[name] = given
+    return arrays
+
+
+def converted(
+    convert: Callable[[Any, str], Any], a: Any, b: Any, out: Any, extras: Extras
+) -> tuple[Any, Any, Any, Extras]:
+    """The same arguments, with `convert(array, name)` in place of each array."""
+    common_library(arrays := arrays_among(a, b, out, extras))
+    new = {name: convert(array, name) for name, array in arrays.items()}
+    return new["a"], new["b"], new.get("out"), tuple(map(new.get, EXTRA_NAMES, extras or NO_EXTRAS))
+
+
+def remember(calls: dict[Key, _Call], key: Key, call: _Call) -> _Call:
+    """When there are too many, the older half goes."""
+    if len(calls) >= MAX_SIGNATURES:
+        for old in list(calls)[: MAX_SIGNATURES // 2]:
+            calls.pop(old, None)
+    calls[key] = call
+    return call
 
 
 def unwrap(a: Any, b: Any, extras: Extras, settings: Key) -> tuple[Any, Any, tuple[Any, ...], tuple[Any, ...]]:
@@ -121,8 +140,8 @@ def _read_extras(library: Library, extras: tuple[Any, ...]) -> tuple[Key, Values
             keys.append(kind_of(number))
             values.append(number)
         else:
-            values.append(address := library.address(given))
-            keys.append((type(given), library.signature(given), address & 15))
+            keys.append((type(given), library.signature(given), (address := library.address(given)) & 15))
+            values.append(address)
     return tuple(keys), tuple(values)
 
 
@@ -139,56 +158,43 @@ class Dispatcher:
         """All that a launch needs, and the array that it will write."""
         signature, address = library.signature, library.address
         try:
-            at_a, at_b = address(a), address(b)
             extra_key, extra_values = (None, _NO_EXTRA_VALUES) if extras is None else _read_extras(library, extras)
-            if out is None:
-                key: Key = (
-                    type(a),
-                    signature(a),
-                    at_a & 15,
-                    type(b),
-                    signature(b),
-                    at_b & 15,
-                    extra_key,
-                    settings,
-                )
-            else:
-                at_out = address(out)
-                key = (
-                    type(a), signature(a), at_a & 15, type(b), signature(b), at_b & 15, extra_key, settings,
-                    type(out), signature(out), at_out & 15,
-                )  # fmt: skip
+            # A signature comes before its address, and fails for what is no array.
+            key = (
+                type(a), signature(a), (at_a := address(a)) & 15, type(b), signature(b), (at_b := address(b)) & 15,
+                out is None or (type(out), signature(out), (at_out := address(out)) & 15), extra_key, settings,
+            )  # fmt: skip
             call = self.calls.get(key)
         except (AttributeError, RuntimeError, TypeError):
             Call(library, a, b, out, extras, Settings(*settings))  # which says what is wrong, and with what
             raise
         if call is None:
-            call = self._remember(key, Call(library, a, b, out, extras, Settings(*settings)))
+            self._vet(call := Call(library, a, b, out, extras, Settings(*settings)))
+            remember(self.calls, key, call)
         if out is not None:
-            values = (at_a, at_b, at_out, *extra_values)
+            values = (at_a, at_b, at_out) + extra_values  # noqa: RUF005, as unpacking is slower
             return call, call.launchers.launcher_for(values), values, out
         launcher = call.launchers.launcher
         if stream is None:
             out = call.allocate()
         else:
-            out = library.allocate_on(call.stream_for(stream), call.device, call.allocate)
-        return call, launcher, (at_a, at_b, address(out), *extra_values), out
-
-    def _remember(self, key: Key, call: Call) -> Call:
-        self._vet(call)
-        if len(self.calls) >= MAX_SIGNATURES:
-            self.calls = dict(list(self.calls.items())[MAX_SIGNATURES // 2 :])
-        self.calls[key] = call
-        return call
+            out = library.allocate_on(stream_for(stream, call.device), call.device, call.allocate)
+        return call, launcher, (at_a, at_b, address(out)) + extra_values, out  # noqa: RUF005
 
     def run(self, a: Any, b: Any, out: Any, extras: Extras, settings: tuple[Any, ...], stream: Any) -> Any:
-        if isinstance(a, ScaledArray) or isinstance(b, ScaledArray):
-            a, b, extras, settings = unwrap(a, b, extras, settings)
-        library = LIBRARY_OF_TYPE.get(type(a)) or library_of(a, "a")
+        library = LIBRARY_OF_TYPE.get(type(a))
+        if library is None or type(b) not in LIBRARY_OF_TYPE:
+            if isinstance(a, ScaledArray) or isinstance(b, ScaledArray):
+                a, b, extras, settings = unwrap(a, b, extras, settings)
+            library = LIBRARY_OF_TYPE.get(type(a)) or library_of(a, "a")
         if library.is_lent:
             return self._run_on_loans(library, a, b, out, extras, settings, stream)
         call, launcher, values, result = self.stage(library, a, b, out, extras, settings, stream)
-        launcher(values, call.current_stream() if stream is None else call.stream_for(stream))
+        if stream is None:
+            launcher(values, call.current_stream())
+        else:
+            launcher(values, stream_for(stream, call.device))
+            library.keep_for(stream, call.device, [*arrays_among(a, b, out, extras).values()])
         if out is not None:
             library.note_write(out)
         return result
@@ -199,7 +205,7 @@ class Dispatcher:
         """The lender cannot tell when we are done with its memory, so we are done when we return."""
         loans = borrow(library, a, b, out, extras, stream)
         call, launcher, values, result = self.stage(library, *loans, settings, stream)
-        handle = 0 if stream is None else call.stream_for(stream)
+        handle = 0 if stream is None else stream_for(stream, call.device)
         launcher(values, handle)
         call.routine.target.synchronize(handle)
         return result.array
@@ -210,10 +216,4 @@ def borrow(library: Library, a: Any, b: Any, out: Any, extras: Extras, stream: A
     if not isinstance(library, DLPack):
         return a, b, out, extras
     handle = 0 if stream is None else stream_handle(stream)
-
-    def lend(given: Any, name: str) -> Any:
-        if is_no_array(given, name) or library_of(given, name) is not library:
-            return given
-        return library.borrow(given, handle, name)
-
-    return lend(a, "a"), lend(b, "b"), lend(out, "out"), tuple(map(lend, extras or NO_EXTRAS, EXTRA_NAMES))
+    return converted(lambda array, name: library.borrow(array, handle, name), a, b, out, extras)

@@ -1,11 +1,14 @@
 """The public functions."""
 
 from collections.abc import Callable
+from functools import partial
+from numbers import Number
 from typing import Any
 
 from tilewright.arrays.libraries import IrregularArrayError, library_of
 from tilewright.planning.explain import explain
 from tilewright.planning.ranking import Candidate
+from tilewright.products.arguments import regular
 from tilewright.products.dispatch import (
     EXTRA_NAMES,
     NO_EXTRAS,
@@ -14,8 +17,9 @@ from tilewright.products.dispatch import (
     Dispatcher,
     Extras,
     Settings,
+    arrays_among,
     borrow,
-    is_no_array,
+    converted,
     unwrap,
 )
 from tilewright.targets.host import pool
@@ -76,26 +80,18 @@ def matmul(
         return _run_on_copies(_dispatcher, a, b, out, extras, settings, stream)
 
 
-def _regular(given: Any, name: str) -> Any:
-    """An array that kernels can read: itself, or a copy if it is byte-swapped, misaligned or lazily negated."""
-    if is_no_array(given, name) or (library := library_of(given, name)).is_lent:
-        return given
-    try:
-        library.view(given, name)
-    except IrregularArrayError:
-        return library.regular_copy(given)
-    return given
+def _regular(a: Any, b: Any, out: Any, extras: Extras, stream: Any) -> tuple[Any, Any, Any, Extras]:
+    if (library := library_of(a, "a")).is_lent:
+        return a, b, out, extras
+    return converted(lambda x, name: regular(library, x, name, stream, is_result=name == "out"), a, b, out, extras)
 
 
 def _run_on_copies(
     dispatcher: Dispatcher, a: Any, b: Any, out: Any, extras: Extras, settings: tuple[Any, ...], stream: Any
 ) -> Any:
-    if stream is not None:
-        raise ValueError("an array would have to be copied first, which cannot be done on another stream: clone it")
     a, b, extras, settings = unwrap(a, b, extras, settings)
-    extras = tuple(map(_regular, extras, EXTRA_NAMES))
-    target = _regular(out, "out")
-    result = dispatcher.run(_regular(a, "a"), _regular(b, "b"), target, extras, settings, None)
+    a, b, target, extras = _regular(a, b, out, extras, stream)
+    result = dispatcher.run(a, b, target, extras, settings, stream)
     if target is out:
         return result
     out[...] = result
@@ -112,7 +108,8 @@ class Plan:
     def __init__(self, a: Any, b: Any, **options: Any) -> None:
         self._call, self._extras, self._settings = _describe(a, b, **options)
         self._stream = options.get("stream")
-        self._plain = all(given is default for given, default in zip(self._extras, NO_EXTRAS, strict=True))
+        is_plain = all(given is default for given, default in zip(self._extras, NO_EXTRAS, strict=True))
+        self._usual_extras = None if is_plain else self._extras
         self._settings = self._settings._replace(out_dtype=self._call.request.out.dtype.plain)
         self._dispatcher = Dispatcher(vet=self._vet)
         _ = self._call.routine.launcher
@@ -127,8 +124,6 @@ class Plan:
                 raise ValueError(f"this plan is for {name} as {was}, not {now}: make another, or use tw.matmul")
 
     def _merged(self, c: Any, bias: Any, alpha: Any, beta: Any) -> Extras:
-        if c is bias is alpha is beta is _PLANNED:
-            return None if self._plain else self._extras
         given = (c, bias, alpha, beta, None, None)
         return tuple(old if new is _PLANNED else new for new, old in zip(given, self._extras, strict=True))
 
@@ -144,7 +139,8 @@ class Plan:
         beta: Any = _PLANNED,
         stream: Any = None,
     ) -> Any:
-        extras, stream = self._merged(c, bias, alpha, beta), self._stream if stream is None else stream
+        extras = self._usual_extras if c is bias is alpha is beta is _PLANNED else self._merged(c, bias, alpha, beta)
+        stream = self._stream if stream is None else stream
         try:
             return self._dispatcher.run(a, b, out, extras, self._settings, stream)
         except IrregularArrayError:
@@ -164,19 +160,26 @@ class Plan:
     ) -> Callable[[], Any]:
         """A function that repeats this call on whatever the arrays then hold, and returns the same `out` each time.
 
-        It keeps the arrays alive. They must not be resized, or given other storage, while it is in use.
+        It keeps the arrays alive. A tensor that is given other memory is followed there, and checked again.
         """
         extras, stream = self._merged(c, bias, alpha, beta), self._stream if stream is None else stream
         a, b, extras, settings = unwrap(a, b, extras, self._settings)
-        library = library_of(a, "a")
+        library, run = library_of(a, "a"), self._dispatcher.run
         if library.is_lent:
-            return lambda: self._dispatcher.run(a, b, out, extras, settings, stream)
+            return partial(run, a, b, out, extras, settings, stream)
         call, launcher, values, result = self._dispatcher.stage(library, a, b, out, extras, settings, stream)
-        handle = None if stream is None else call.stream_for(stream)
-        current_stream, note_write = call.current_stream, library.note_write
+        arrays, unbound = arrays_among(a, b, result, extras), partial(run, a, b, result, extras, settings, stream)
+        by_value = (given for name, given in zip(EXTRA_NAMES, extras, strict=True) if name not in arrays)
+        if stream is not None or not all(isinstance(given, Number | None) for given in by_value):
+            return unbound  # which minds the stream, and reads again a scalar that is an array on the host
+        address, current_stream, note_write = library.address, call.current_stream, library.note_write
+        movable = [*arrays.values()] if library.moves_arrays else []
+        addresses = [*map(address, movable)]
 
-        def bound(_alive: object = (a, b, extras, stream)) -> Any:
-            launcher(values, current_stream() if handle is None else handle)
+        def bound(_pins: object = tuple(map(library.pin, arrays.values()))) -> Any:
+            if movable and [*map(address, movable)] != addresses:
+                return unbound()
+            launcher(values, current_stream())
             note_write(result)
             return result
 
@@ -216,8 +219,8 @@ def _describe(
     settings = Settings(*(others.get(name, defaults[name]) for name in names))
     a, b, with_scales, encoded = unwrap(a, b, extras, settings)
     library = library_of(a, "a")
-    a, b, out, *regular = map(_regular, (a, b, out, *with_scales), ("a", "b", "out", *EXTRA_NAMES))
-    return Call(library, *borrow(library, a, b, out, tuple(regular), stream), Settings(*encoded)), extras, settings
+    arguments = borrow(library, *_regular(a, b, out, with_scales, stream), stream)
+    return Call(library, *arguments, Settings(*encoded)), extras, settings
 
 
 def plan(a: Any, b: Any, **options: Any) -> Plan:
