@@ -1,12 +1,17 @@
 """Handles, enumerations, and the mistakes that arrays allow us to catch where bare pointers would crash."""
 
+import itertools
 import pickle
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
 
 import tilewright as tw
 from tilewright import blas
+from tilewright.arrays.libraries import NumPy
+from tilewright.blas import dispatch
 
 from blas.calls import FUNCTIONS, MODES, Call, put
 from support import TORCH_GPU, Backend, bf16, f32, f64, on
@@ -106,6 +111,11 @@ def read_only(array):
         ("lda", lambda _: 2**63, "invalid_size", "64 bits"),
         ("lda", lambda _: 2**62, "invalid_size", "the sizes reach"),
         ("stride_b", lambda stride: -stride, "invalid_size", "from element -"),
+        ("stride_c", lambda stride: stride // 2, "invalid_size", "the matrices of c overlap"),
+        ("stride_c", lambda _: 0, "invalid_size", "the matrices of c overlap"),
+        ("batch_count", lambda _: 2**63 - 1, "invalid_size", "the sizes reach"),
+        ("c", np.ma.array, "invalid_pointer", "masked"),
+        ("c", lambda c: c.view(">f4"), "invalid_pointer", "byte-swapped"),
         ("a", lambda a: a.astype(f64), "invalid_value", "a holds f64 where f32 is needed"),
         ("a", lambda a: a.astype(np.longdouble), "invalid_pointer", "unsupported type"),
         ("a", lambda a: a.astype(">f4"), "invalid_pointer", "byte-swapped"),
@@ -142,12 +152,42 @@ def test_a_bad_argument_is_named_before_anything_is_written(name, mistake, statu
         (lambda a: {"offset_a": -1}, "invalid_size", "from element -1"),
         (lambda a: {"offset_a": 4}, "invalid_size", "the sizes reach"),
         (lambda a: {"a": a.addresses(), "offset_a": 2**61}, "invalid_size", "no memory holds"),
+        (lambda a: {"c": [np.zeros(999, f32)] * 3}, "invalid_pointer", "repeats a pointer"),
     ],
 )
 def test_a_bad_pointer_array(mistake, status, words):
     call = Call(CPU, "gemm_batched", letter="s")
     assert call.status(**mistake(call.a)) == status
     assert words in call.message
+
+
+def test_strided_results_are_refused_exactly_where_they_share_an_element():
+    handle, one, c = blas.Handle(), np.ones(4, f32), np.zeros(64, f32)
+    for m, n, ldc, stride in itertools.product((1, 2), (1, 3), (2, 5, 6), range(14)):
+        places = [matrix * stride + i + j * ldc for matrix in range(3) for i in range(m) for j in range(n)]
+        factors, result = (1, one, "s", 2, 0, one, "s", 1, 0), (c, "s", ldc, stride)
+        call = partial(blas.gemm_strided_batched_ex, handle, "N", "N", m, n, 1, *factors, 0, *result, *result, 3, "s")
+        with pytest.raises(blas.BlasError, match="overlap") if len(set(places)) < len(places) else nullcontext():
+            call(flags="check_solution_index")
+
+
+@pytest.mark.parametrize("far", [2**31, 2**62, 2**63 - 1])
+def test_a_step_that_is_never_taken_may_have_any_size(far):
+    handle, a, c = blas.Handle(), np.arange(4, dtype=f32), np.zeros(4, f32)
+    blas.sgemm_strided_batched(handle, "N", "N", 4, 1, 1, 1, a, far, far, a[2:], far, -far, 0, c, far, far, 1)
+    assert c.tolist() == [0, 2, 4, 6]
+
+
+def test_a_handle_s_own_stream_keeps_every_array_on_its_device(monkeypatch):
+    """Host arrays play a GPU's."""
+    call, kept = Call(CPU, "gemm_batched", mode="device"), []
+    monkeypatch.setattr(dispatch, "CPU", None)
+    monkeypatch.setattr(NumPy, "keep_for", lambda _, stream, device, arrays: kept.extend(arrays))
+    call.run()
+    assert not kept
+    call.handle.stream = 0
+    call.reset().run().check()
+    assert set(map(id, kept)) == set(map(id, (call["alpha"], call["beta"], *call["a"], *call["b"], *call["c"])))
 
 
 def test_addresses_need_a_function_that_names_the_type():
@@ -188,6 +228,9 @@ def test_torch_tensors_are_pointers_and_know_that_they_were_written():
     )
     call.run(**tensors).check()
     assert all(each._version for each in tensors["c"])
+    tensors["a"][1] = tensors["a"][1].clone()
+    tensors["a"][1].untyped_storage().resize_(0)
+    assert call.reset().status(**tensors) == "invalid_pointer"
 
 
 def test_other_libraries_lend_their_arrays():

@@ -10,7 +10,7 @@ import pytest
 import tilewright as tw
 from tilewright import ops
 
-from support import f16, f32, normal, run_python
+from support import bf16, f16, f32, normal, run_python
 
 X = normal((3, 4), f32)
 
@@ -19,6 +19,12 @@ def branches(x):
     if x > 0:
         return x
     return -x
+
+
+def kept_from_a_trace():
+    kept = []
+    tw.fuse(lambda x: kept.append(x) or x).explain(X)
+    return kept[0]
 
 
 @pytest.mark.parametrize(
@@ -58,6 +64,15 @@ def test_what_cannot_be_traced_is_refused_with_its_line(function, error, cause):
         (lambda: tw.fuse(lambda x, y: x)(X, {}), "must be hashable"),
         (lambda: tw.fuse(lambda x: x)(X.astype(str)), "unsupported type"),
         (lambda: tw.fuse(lambda x: x).explain(), "call the function first"),
+        (lambda: tw.fuse(lambda x, y: x + y)(X, np.ma.array(X)), "y is a masked array"),
+        (lambda: tw.fuse(lambda x, *more: x)(X, X, np.ma.array(X)), "argument 3 is a masked array"),
+        (lambda: tw.fuse(lambda x, n: x + n)(X, 2**63), "does not fit 64 bits"),
+        (lambda: tw.fuse(lambda *x: sum(x))(*[X] * 48), "the limit is 48"),
+        (lambda: tw.fuse(lambda x: x + x.T)(np.broadcast_to(X[0, 0], (2**30, 1))), "workgroups"),
+        (lambda: tw.fuse(lambda x: tw.fuse(lambda y: y + x)(X[0]))(X), "belongs to another fused function"),
+        (lambda: tw.fuse(lambda x: tw.fuse(lambda y: y @ x)(X[:, 0]))(X), "belongs to another fused function"),
+        (lambda: tw.fuse(lambda x: x @ kept_from_a_trace())(X[:, 0]), "outlived the call"),
+        (lambda: tw.Tiling((4, 4), (1, 1), None), "names of arguments"),
         (lambda: ops.exp(X), "inside a fused function"),
         (lambda: tw.Tiling((16, 8), (3, 4)), "does not divide"),
         (lambda: tw.Tiling(16, 4), "rows and columns"),
@@ -76,10 +91,38 @@ def test_a_new_value_of_a_number_compiles_nothing():
     function = tw.fuse(lambda x, w, scale: traces.append(scale) or x @ w * scale + 1)
     function(X, X.T, 0.5)
     kernels = function.assembly()
-    for scale in (3.0, 0.0, np.float32(-2), 7):
+    for scale in (3.0, 0.0, np.float32(-2), bf16(2), 7):
         np.testing.assert_allclose(function(X, X.T, scale), X.astype(float) @ X.T * scale + 1, atol=1e-5)
         assert function.assembly() == kernels
     assert len(traces) == 2  # once for floats, and once for integers
+
+
+def test_a_warm_function_follows_its_arrays():
+    function, wide = tw.fuse(lambda x, y: x - y), normal((6, 9), f32)
+    misaligned = np.zeros(X.nbytes + 1, np.uint8)[1:].view(f32).reshape(X.shape)
+    for x in (X, wide[:3, 1:5], wide[::-2, :4], X[0], X[:0, None], misaligned, X.astype(">f4"), X.astype(">f4"), X):
+        np.testing.assert_array_equal(function(x, X), x - X)
+
+
+def test_an_int_must_fit_the_integers_that_it_meets_at_every_call():
+    function, x = tw.fuse(lambda x, limit: x > limit), np.array([0, 200], np.uint8)
+    assert function(x, 100).tolist() == [False, True]
+    for limit in (256, -1):
+        with pytest.raises(ValueError, match=f"limit is {limit}, which does not fit uint8"):
+            function(x, limit)
+
+
+def test_arguments_that_are_equal_but_of_other_types_trace_again():
+    function, x = tw.fuse(lambda x, by, flip: -x if flip else x * by[0]), np.ones(3, np.int8)
+    for by, flip, dtype in [((2,), np.False_, "i8"), ((2.0,), np.False_, "f32"), ((2.0,), np.True_, "i8")]:
+        assert f"({dtype}, (3,))" in function.explain(x, by, flip)
+
+
+def test_a_quantised_array_that_was_changed_in_place_is_refused():
+    function, w = tw.fuse(lambda x, w: x @ w), tw.Quantized(np.ones((4, 2), np.int8), np.ones((4, 1), f32), (1, -1))
+    w.scale.dtype = np.int32
+    with pytest.raises(ValueError, match="the scale of w no longer fits"):
+        function(X, w)
 
 
 def test_other_arguments_steer_the_trace_and_fused_functions_nest():
@@ -116,6 +159,13 @@ def test_torch_tensors_and_functions():
         tw.fuse(function)(x.clone().requires_grad_())
     with pytest.raises(TypeError, match="x is a sparse"):
         tw.fuse(function)(x.to_sparse())
+    with pytest.raises(TypeError, match="y is a NumPy array but x is a torch one"):
+        tw.fuse(lambda x, y: x + y)(x, X)
+    warm, x = tw.fuse(function), x.clone()
+    warm(x)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="x has no memory"):
+        warm(x)
 
 
 @pytest.mark.gpu

@@ -5,12 +5,12 @@ import re
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
-import tilewright as tw
 from tilewright import ir
-from tilewright.targets.llvm import Backend
+from tilewright.targets.nvidia.target import NvidiaTarget
 
-from support import TORCH_GPU, c64, f16, f32, f64, normal, on, poisoned, run_python
+from support import TORCH_GPU, c64, f16, f32, f64, normal, on, poisoned
 
 
 def scaling(traces=None):
@@ -22,12 +22,6 @@ def scaling(traces=None):
         out.checked[i] = (x.checked[i] * by).to(out.dtype)
 
     return scale
-
-
-def test_importing_the_package_leaves_the_builder_for_later():
-    script = "import sys, tilewright as tw; print('tilewright.ir' in sys.modules, tw.ir.f16)"
-    assert run_python(script).split() == ["False", "f16"]
-    assert tw.ir is ir
 
 
 @on("cpu", "sim:sm_80", TORCH_GPU)
@@ -64,7 +58,7 @@ def test_the_disk_cache_knows_a_kernel_by_what_it_emits(run, monkeypatch):
         run(filling(number), out)
         assert out[0] == number
     filling(3).compile(out, target="sm_80")
-    monkeypatch.setattr(Backend, "_optimise", None)
+    monkeypatch.setattr(NvidiaTarget, "code", None)
     filling(3).compile(out, target="sm_80")
 
 
@@ -86,7 +80,7 @@ def test_names_stay_text(run, backend, name):
             run(kernel, out, 1, 5)
 
 
-X, OUT = np.zeros(8, f32), np.zeros(8, f32)
+X, OUT, SCALE = np.ones(8, f32), np.zeros(8, f32), scaling()
 
 
 @pytest.mark.parametrize(
@@ -96,7 +90,13 @@ X, OUT = np.zeros(8, f32), np.zeros(8, f32)
         (([1.0], OUT), {}, TypeError, "x must be a NumPy, torch"),
         ((X.astype(f16), OUT), {}, TypeError, "x must be an array of f32, not of f16"),
         ((X, OUT.astype(c64)), {}, TypeError, "out holds complex64"),
-        ((X, np.broadcast_to(OUT, 8)), {}, ValueError, "out is a read-only array"),
+        ((X, np.broadcast_to(OUT, 8)), {}, ValueError, "out is read-only"),
+        ((X, as_strided(OUT, (8,), (0,))), {}, ValueError, "out has elements that may share memory"),
+        ((X, OUT.astype(">f4")), {}, ValueError, "out is byte-swapped"),
+        ((X, np.zeros(33, np.uint8)[1:].view(f32)), {}, ValueError, "its elements are not aligned"),
+        ((X, np.ma.array(OUT)), {}, TypeError, "out is a masked array"),
+        ((X, OUT.reshape(2, 4)), {}, TypeError, "takes an index for each axis"),
+        ((X, OUT), {"shared_bytes": ""}, TypeError, "shared_bytes must be an int"),
         ((np.broadcast_to(f32(0), 1 << 31), OUT), {}, ValueError, "x has an axis of 2147483648 elements"),
         ((X, OUT, "2"), {}, TypeError, "by is an f32, so it must be a real number, not str"),
         ((X, OUT), {"groups": 1.0}, TypeError, "groups must be an int"),
@@ -107,9 +107,24 @@ X, OUT = np.zeros(8, f32), np.zeros(8, f32)
         ((X, OUT), {"target": "sim:sm_1"}, ValueError, "unknown target"),
     ],
 )
-def test_a_bad_launch_is_refused(arguments, options, error, message):
+def test_a_bad_launch_is_refused_by_a_warm_kernel(arguments, options, error, message):
+    SCALE(X, out := poisoned(8, f32), groups=1)
+    assert (out == 2).all()
     with pytest.raises(error, match=message):
-        scaling()(*arguments, **{"groups": 1, **options})
+        SCALE(*arguments, **{"groups": 1, **options})
+    assert not OUT.any()
+
+
+def test_on_a_cpu_no_index_reaches_outside_an_array():
+    @ir.kernel(threads=1)
+    def stray(k, x: ir.InOut, at: ir.i64):
+        x[at, 0] = 1
+        x[0, at] = x.load((1, at), 4) + 1
+
+    memory = np.zeros((3, 2, 8), f32)
+    for at in (-(2**63), -(2**32), -4, 8, 2**31, 2**32, 2**62, 2**63 - 2):
+        stray(memory[1], at, groups=1, target="cpu")
+    assert not memory.any()
 
 
 def test_an_integer_must_fit_and_a_dynamic_array_needs_a_size():
@@ -131,10 +146,14 @@ def test_torch_learns_of_a_write_and_libraries_do_not_mix():
     scaling()(x, out, groups=1)
     assert torch.equal(out, 2 * x)
     assert (x._version, out._version) == (0, 1)
-    with pytest.raises(TypeError, match="out is a NumPy array but x a torch one"):
+    with pytest.raises(TypeError, match="out is a NumPy array but x is a torch one"):
         scaling()(x, OUT, groups=1)
     with pytest.raises(TypeError, match="x is a sparse"):
         scaling()(x.to_sparse(), out, groups=1)
+    SCALE(x, out, groups=1)
+    out.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="out has no memory"):
+        SCALE(x, out, groups=1)
 
 
 def test_arrays_of_any_other_library_are_borrowed():

@@ -48,6 +48,13 @@ def test_one_gradient_alone(wanted):
     assert_close(with_gradients(product(), tensors), with_gradients(plain_product, tensors))
 
 
+def test_a_gradient_of_zeros_that_has_no_memory():
+    """sgn's is one."""
+    a, b, x = drawn((3, 5), (5, 4), (2, 4, 3))
+    total = tw.torch.matmul(a, b).sgn().sum() + tw.torch.dot_interaction(x).sgn().sum()
+    assert_close(torch.autograd.grad(total, (a, b, x)), [torch.zeros_like(each) for each in (a, b, x)])
+
+
 def test_a_weights_gradient_lies_as_the_weight_does():
     x, weight = drawn((3, 5), (4, 5))
     (grad,) = torch.autograd.grad(tw.torch.matmul(x, weight.T), weight, torch.ones(3, 4, dtype=x.dtype))

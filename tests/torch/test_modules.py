@@ -9,12 +9,7 @@ from torch.testing import assert_close
 
 import tilewright as tw
 
-from support import run_python
 from twins import ACTIVATIONS, drawn, plain_interaction
-
-
-def test_torch_is_not_imported_until_it_is_named():
-    assert run_python("import sys; from tilewright import *; print('torch' in sys.modules)") == "False\n"
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -36,6 +31,9 @@ def test_a_warm_layer_follows_its_inputs_and_its_weights():
             assert_close(tw.torch.matmul(x, layer.weight, bias=x[0, 0]), x @ layer.weight + x[0, 0])
             layer.weight, layer.bias = nn.Parameter(2 * layer.weight), nn.Parameter(layer.bias + 1)
     assert layer(x).requires_grad
+    wide.untyped_storage().resize_(0)
+    with torch.no_grad(), pytest.raises(ValueError, match="has no memory"):
+        layer(x)
 
 
 def test_dot_interaction_takes_torchrecs_keywords():

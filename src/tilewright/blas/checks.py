@@ -60,6 +60,9 @@ def has_work(call: Call, given: Given, device: Device) -> bool:
             _check_operand(call, operand, pointer, dtype, device)
     if isinstance(given.d, Buffer) and not given.d.writable:
         raise BlasError(Status.invalid_pointer, f"{call.operands[3].name} is read-only: pass a writable array")
+    if not call.has_pointer_arrays and _overlap(result := call.operands[3], call.batch):
+        cause = f"stride_{result.name} is {result.stride}, so the matrices of {result.name} overlap each other"
+        raise BlasError(Status.invalid_size, f"{cause}: {result.leading * result.columns} keeps them apart")
     return True
 
 
@@ -92,6 +95,18 @@ def _check_in_place(c: Operand, d: Operand) -> None:
     ):
         if differ:
             raise BlasError(status, f"c and d are the same pointer, so {names} must be equal")
+
+
+def _overlap(operand: Operand, batch: int) -> bool:
+    """Whether two matrices of a strided batch share an element. They may lie between each other's columns."""
+    _, _, _, rows, columns, leading, stride, _ = operand
+    for distance in range(1, batch):
+        column, row = divmod(distance * abs(stride), leading)
+        if column >= columns:
+            break
+        if row < rows or (leading - row < rows and column + 1 < columns):
+            return True
+    return False
 
 
 def _check_operand(call: Call, operand: Operand, pointer: Buffer | Flaw, dtype: DType, device: Device) -> None:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.arrays.dtypes import DType, f32
+from tilewright.arrays.libraries import Library
+from tilewright.arrays.view import CPU
 from tilewright.blas.call import Call, describe
 from tilewright.blas.checks import Given, ScalarsNeeded
 from tilewright.blas.enums import BlasError, GemmFlags, PointerMode, Status
@@ -21,11 +23,12 @@ from tilewright.targets.driver import DriverError
 from tilewright.targets.target import Target
 
 _SCALARS = {name: SLOTS.index(name) for name in ("alpha", "beta")}
+_OUT = SLOTS.index("out")
 _NULL_SCALAR = float("nan")  # in a log
 _CHECK_ONLY, _ON_DEVICE = GemmFlags.check_solution_index.value, PointerMode.device.value
 
 
-class Survey(NamedTuple):
+class _Survey(NamedTuple):
     """Stands in for a handle, to have a call list its solutions instead of running."""
 
     handle: Any
@@ -37,13 +40,13 @@ def solutions(function: Callable[..., None], handle: Handle, *arguments: Any, **
 
     The call is checked, but nothing is computed or logged.
     """
-    function(survey := Survey(handle, {}), *arguments, **offsets)
+    function(survey := _Survey(handle, {}), *arguments, **offsets)
     return survey.found
 
 
 def run(handle: Any, function: str, pointers: tuple[Any, ...], names: tuple[Any, ...], *numbers: Any) -> None:
     """`pointers` are alpha, beta, a, b, c and d. The rest is as `describe` takes it."""
-    handle, found = handle if type(handle) is Survey else (handle, None)
+    handle, found = handle if type(handle) is _Survey else (handle, None)
     if not isinstance(handle, Handle):
         raise BlasError(Status.invalid_handle, f"handle must be a tw.blas.Handle, not {type(handle).__name__}")
     call, target, reader = describe(function, names, numbers), handle._target, Reader(handle._raw_stream or 0)
@@ -65,7 +68,11 @@ def run(handle: Any, function: str, pointers: tuple[Any, ...], names: tuple[Any,
             _launch(target, work, values, stream)
             if reader.loans:  # the lender cannot tell when we are done with its memory
                 target.synchronize(stream)
-            _note_write(call, given.d, pointers[-1])
+            if handle._stream is not None and target.device != CPU:
+                _keep(handle, call, given, pointers)
+            if isinstance(given.d, Buffer) and given.d.dtype:
+                for array in _arrays(call, pointers[-1]):
+                    given.d.library.note_write(array)
     except MemoryError as error:
         raise BlasError(Status.memory_error, str(error)) from error
     except DriverError as error:
@@ -132,6 +139,10 @@ def _launch(target: Target, work: Work, values: list[Any], stream: int) -> None:
         return work.routine.launcher_for(filled)(filled, stream)
     launcher = work.routine.launcher
     listed = [slot for slot in work.tables if type(values[slot]) is list]
+    if _OUT in listed and len(set(values[_OUT])) < len(values[_OUT]):
+        raise BlasError(
+            Status.invalid_pointer, "the result's pointer array repeats a pointer: give each its own matrix"
+        )
     settled = [0 if type(each) is list else each for each in values]
     if not listed:
         return launcher(tuple(settled), stream)
@@ -142,10 +153,20 @@ def _launch(target: Target, work: Work, values: list[Any], stream: int) -> None:
         return launcher(tuple(settled), stream)
 
 
-def _note_write(call: Call, buffer: Scalar, written: Any) -> None:
-    if isinstance(buffer, Buffer) and buffer.dtype:
-        for index in range(call.batch) if call.has_pointer_arrays else (None,):
-            buffer.library.note_write(written if index is None else written[index])
+def _arrays(call: Call, pointer: Any) -> list[Any]:
+    """Those of a pointer that has passed the checks."""
+    is_listed = call.has_pointer_arrays and isinstance(pointer, Sequence)
+    return [pointer[index] for index in range(call.batch)] if is_listed else [pointer]
+
+
+def _keep(handle: Handle, call: Call, given: Given, pointers: tuple[Any, ...]) -> None:
+    """An array that is dropped must not have its memory reused before the handle's stream is done with it."""
+    arrays: dict[Library, list[Any]] = {}
+    for buffer, pointer in zip((given.alpha, given.beta, *given[:4]), pointers, strict=True):
+        if isinstance(buffer, Buffer) and buffer.device == handle._target.device:
+            arrays.setdefault(buffer.library, []).extend(_arrays(call, pointer))
+    for library, its_own in arrays.items():
+        library.keep_for(handle._stream, handle._target.device, its_own)
 
 
 def _line(handle: Handle, call: Call, given: Given, values: list[Any]) -> str:

@@ -11,15 +11,17 @@ from typing import Any, overload
 import numpy as np
 
 import tilewright.fusion.operations  # noqa: F401, which fills the table that traced values look in
-from tilewright.arrays.libraries import DLPack, IrregularArrayError, Library, library_of
+from tilewright.arrays.libraries import DLPack, Library, common_library
 from tilewright.arrays.scaled import ScaledArray
 from tilewright.fusion.program import Argument, Program, Settings
 from tilewright.fusion.steps import Tiling
 from tilewright.fusion.traced import Traced, TracedQuantized
 from tilewright.planning.options import Options
-from tilewright.products.dispatch import MAX_SIGNATURES, ON_NEW_THREAD_COUNT
+from tilewright.products.arguments import regular
+from tilewright.products.dispatch import ON_NEW_THREAD_COUNT, Key, remember
 
 _NUMBERS = (int, float, complex)
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _ALIVE: weakref.WeakSet[Fused] = weakref.WeakSet()
 
 
@@ -36,11 +38,11 @@ class Fused:
 
     def __init__(self, function: Callable[..., Any], settings: Settings) -> None:
         functools.update_wrapper(self, function)
-        self._function, self._settings, self._signature = function, settings, inspect.signature(function)
-        self._programs: dict[tuple[object, ...], Program] = {}
+        self._function, self._settings, names = function, settings, inspect.signature(function).parameters
+        self._positional = [name for name, each in names.items() if each.kind in _POSITIONAL]
+        self._programs: dict[Key, Program] = {}
         self._latest: Program | None = None
         _ALIVE.add(self)
-        names = self._signature.parameters
         if unknown := [name for name in (settings.tiling.shared if settings.tiling else ()) if name not in names]:
             raise ValueError(f"tiling names {unknown[0]!r}, which is none of the arguments: {', '.join(names)}")
 
@@ -70,20 +72,23 @@ class Fused:
         return self._latest
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, list[Argument]]:
-        names = [*self._signature.parameters][: len(args)]
+        names = self._positional[: len(args)]
         names += [f"argument {number + 1}" for number in range(len(names), len(args))]
         given = [*args, *kwargs.values()]
-        arguments, key, places = list[Argument](), list[object](kwargs), list[int]()
+        arguments, outline, places = list[Argument](), list[object](kwargs), list[int]()
         for place, (name, value) in enumerate(zip((*names, *kwargs), given, strict=True)):
             if found := _arguments_in(name, value):
                 arguments += found
                 places.append(place)
-            key.append(len(found) or (type(value), value))
-        library = _library_of(arguments)
-        arguments = [each._replace(given=_readable(library, each)) if each.is_array else each for each in arguments]
-        key += (_signature(library, each) for each in arguments)
+            outline.append(len(found) or _with_types(value))
+        if not (arrays := {each.name: each.given for each in arguments if each.is_array}):
+            raise TypeError("a fused function needs an array among its arguments, to know where to run")
+        library = common_library(arrays)
+        if isinstance(library, DLPack):
+            arguments = _converted(arguments, lambda array, name: library.borrow(array, 0, name))
+        key = (*outline, *[_signature(library, each) for each in arguments])
         try:
-            program = self._programs.get(tuple(key))
+            program = self._programs.get(key)
         except TypeError as error:
             raise TypeError(f"an argument that is no array and no number must be hashable: {error}") from None
 
@@ -93,22 +98,18 @@ class Fused:
                 values[place] = stand_in
             return self._function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
-        if program is None:
-            try:
-                program = Program(call, arguments, library, self._settings)
-            except IrregularArrayError:
-                copies = [_regular(library, value) for value in given]
-                return self._prepare(tuple(copies[: len(args)]), dict(zip(kwargs, copies[len(args) :], strict=True)))
-            if len(self._programs) >= MAX_SIGNATURES:
-                self._programs = dict(list(self._programs.items())[MAX_SIGNATURES // 2 :])
-            self._programs[tuple(key)] = program
+        if program is None:  # as always with an array that has to be copied, since only its copy has a program
+            arguments = _converted(arguments, lambda array, name: regular(library, array, name, None))
+            key = (*outline, *[_signature(library, each) for each in arguments])
+            program = self._programs.get(key)
+        program = program or remember(self._programs, key, Program(call, arguments, library, self._settings))
         self._latest = program
         return program, arguments
 
 
 def _arguments_in(name: str, value: Any) -> list[Argument]:
     """None for what the function gets as it is: truth values, strings, types and the like."""
-    value = value.item() if isinstance(value, np.number) else value
+    value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, _NUMBERS) and not isinstance(value, bool):
         if isinstance(value, int) and not -(2**63) <= value < 2**63:
             raise ValueError(f"{name} is {value}, which does not fit 64 bits: pass it as a float")
@@ -120,42 +121,26 @@ def _arguments_in(name: str, value: Any) -> list[Argument]:
     return [Argument(name, value, True)] if hasattr(value, "shape") and not isinstance(value, type | np.dtype) else []
 
 
-def _library_of(arguments: list[Argument]) -> Library:
-    arrays = [each for each in arguments if each.is_array]
-    if not arrays:
-        raise TypeError("a fused function needs an array among its arguments, to know where to run")
-    library = library_of(arrays[0].given, arrays[0].name)
-    for name, given, _, _ in arrays[1:]:
-        if (other := library_of(given, name)) is not library:
-            raise TypeError(f"{name} is a {other.name} array but {arrays[0].name} is a {library.name} one: convert one")
-    return library
+def _with_types(value: Any) -> object:
+    """Tells apart values that are equal but trace differently, such as (1,) and (1.0,)."""
+    if isinstance(value, tuple):
+        return type(value), *map(_with_types, value)
+    return type(value), repr(value) if isinstance(value, float | complex) else value
+
+
+def _converted(arguments: list[Argument], convert: Callable[[Any, str], Any]) -> list[Argument]:
+    return [each._replace(given=convert(each.given, each.name)) if each.is_array else each for each in arguments]
 
 
 def _signature(library: Library, argument: Argument) -> object:
     name, given, is_array, encoding = argument
+    if not is_array:
+        return type(given)
     try:
-        return (
-            (type(given), library.signature(given), library.address(given) & 15, encoding) if is_array else type(given)
-        )
+        return type(given), library.signature(given), library.address(given) & 15, encoding
     except RuntimeError:
         library.view(given, name)  # which says what is wrong, and with what
         raise
-
-
-def _readable(library: Library, array: Argument) -> Any:
-    return library.borrow(array.given, 0, array.name) if isinstance(library, DLPack) else array.given
-
-
-def _regular(library: Library, value: Any) -> Any:
-    """A copy of an array that is byte-swapped, misaligned or lazily negated; anything else as it is."""
-    if isinstance(value, ScaledArray):
-        return value.unchecked(_regular(library, value.data), _regular(library, value.scale), value.encoding)
-    try:
-        for each in _arguments_in("", value):
-            _ = each.is_array and library.view(value, "")
-    except IrregularArrayError:
-        return library.regular_copy(value)
-    return value
 
 
 @overload

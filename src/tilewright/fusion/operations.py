@@ -11,11 +11,22 @@ import numpy as np
 
 from tilewright.arrays.dtypes import ELEMENT_TYPES, DType, as_dtype, bool8, f32, i64, u8, u64
 from tilewright.arrays.view import View
-from tilewright.fusion.promotion import BOOL, COMPLEX, REAL, WHOLE, Typed, common, kind_of, of_number, working
+from tilewright.fusion.promotion import (
+    BOOL,
+    COMPLEX,
+    REAL,
+    WHOLE,
+    Typed,
+    check_fits,
+    common,
+    kind_of,
+    of_number,
+    working,
+)
 from tilewright.fusion.trace import NO_BUFFER, Stored, Trace, TraceError
 from tilewright.fusion.traced import OPERATIONS, Traced, TracedQuantized, multiplied
 from tilewright.graph.activations import ACTIVATIONS
-from tilewright.graph.expression import Apply, Constant, Expression, Position, apply, convert
+from tilewright.graph.expression import Apply, Constant, Expression, Position, Scalar, apply, convert
 from tilewright.planning.request import broadcast_shape
 
 _LARGEST_UNROLLED_POWER = 64
@@ -43,13 +54,13 @@ def _constant(trace: Trace, number: Any) -> Traced:
 
 
 def _as(value: Traced, dtype: DType) -> Expression:
-    expression = value.expression
+    expression, is_whole = value.expression, kind_of(dtype) == WHOLE
+    if isinstance(expression, Scalar) and is_whole and dtype is not i64:
+        value.trace.narrowed.add((value.trace.scalars[expression.name], dtype))
     if not (isinstance(expression, Constant) and value.typed.is_weak):
         return value.computed_as(dtype)
-    if kind_of(dtype) == WHOLE:
-        lowest = -dtype.largest - 1 if dtype.kind == "int" else 0
-        if not lowest <= expression.number.real <= dtype.largest:
-            raise ValueError(f"{expression.number} does not fit {dtype.long_name}: widen the array with astype")
+    if is_whole:
+        check_fits(expression.number.real, dtype)
     return Constant(expression.number, working(dtype))
 
 

@@ -18,7 +18,7 @@ from tilewright.arrays.libraries import Library
 from tilewright.arrays.scaled import Encoding, unpacked_shape
 from tilewright.arrays.view import View
 from tilewright.fusion.cutting import cut
-from tilewright.fusion.promotion import of_number, working
+from tilewright.fusion.promotion import check_fits, of_number, working
 from tilewright.fusion.steps import ElementwiseStep, ProductStep, Tiling
 from tilewright.fusion.trace import Stored, Trace, TraceError
 from tilewright.fusion.traced import Traced, TracedQuantized
@@ -72,6 +72,7 @@ class Program:
         ]
         logged = (trace.products[name].request for each in cuts for name in each.products if log.PATH)
         self._lines = [log.line_of(request, settings.options.math) for request in logged]
+        self._narrowed = [(buffer, dtype, trace.names[buffer]) for buffer, dtype in trace.narrowed]
         self._buffers, self._stream = len(trace.names) - trace.arguments, library.current_stream(self.device)
         stored = {goal.target.buffer: _as_bytes(goal.target.view) for each in cuts for goal in each.goals}
         stored |= {each.buffer: each.view for each in self._results}
@@ -83,6 +84,8 @@ class Program:
 
     def run(self, values: list[Any]) -> Any:
         """`values` are the arguments' addresses and numbers."""
+        for buffer, dtype, name in self._narrowed:
+            check_fits(values[buffer], dtype, name)
         library, launchers, stream = self.library, self._launchers, self._stream()
         values, arrays = [*values, *[0] * self._buffers, _NOWHERE], {}
         for buffer, allocate in self._allocators:
@@ -121,6 +124,7 @@ def _stand_ins(trace: Trace, arguments: Sequence[Argument], views: dict[int, Vie
             typed = of_number(given)
             stand_ins.append(Traced(trace, Scalar(trace.name_scalar(number), dtype=working(typed.dtype)), (), typed))
         elif encoding is not None:
+            encoding.check(views[number], views[number + 1], name)
             data = replace(
                 views[number], dtype=encoding.dtype, shape=unpacked_shape(views[number].shape, encoding.packing)
             )

@@ -29,6 +29,13 @@ def working(dtype: DType) -> DType:
     return boolean if dtype is bool8 else f32 if dtype.is_narrow else dtype.plain
 
 
+def check_fits(number: float, dtype: DType, name: str = "") -> None:
+    """A Python int takes the type of the integers that it meets, and would wrap if it were too large for that."""
+    if not (-dtype.largest - 1 if dtype.kind == "int" else 0) <= number <= dtype.largest:
+        what = f"{name} is {number}, which" if name else number
+        raise ValueError(f"{what} does not fit {dtype.long_name}: widen the array with astype")
+
+
 def common(operands: Sequence[Typed], least_kind: int = BOOL) -> Typed:
     """As in torch and JAX, a float outranks every integer. With no float array to follow, floats are f32."""
     kind = max(least_kind, *(kind_of(each.dtype) for each in operands))

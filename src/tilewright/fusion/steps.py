@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 
 from tilewright.fusion.cutting import Cut
 from tilewright.fusion.trace import NO_BUFFER, Contraction, Stored, Trace
@@ -31,18 +32,20 @@ class Tiling:
 
     macro: tuple[int, int]
     thread: tuple[int, int]
-    shared: tuple[str, ...] = ()
+    shared: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name, most in (("macro", 1 << 16), ("thread", 64)):
             sides = getattr(self, name)
-            if not (isinstance(sides, Sequence) and [type(side) for side in sides] == [int, int]):
+            if not (isinstance(sides, Sequence) and [isinstance(side, Integral) for side in sides] == [True] * 2):
                 raise TypeError(f"{name} must be rows and columns, such as (16, 8), not {sides!r}")
             if not all(0 < side <= most for side in sides):
                 raise ValueError(f"the sides of {name} are from 1 to {most}, not {sides!r}")
-            vars(self)[name] = tuple(sides)
+            vars(self)[name] = tuple(map(int, sides))
         if any(whole % part for whole, part in zip(self.macro, self.thread, strict=True)):
             raise ValueError(f"the thread tile {self.thread} does not divide the macro tile {self.macro}")
+        if not isinstance(self.shared, Iterable):
+            raise TypeError(f"shared must be the names of arguments, not {self.shared!r}")
         vars(self)["shared"] = (self.shared,) if isinstance(self.shared, str) else tuple(self.shared)
 
 
@@ -95,10 +98,7 @@ class ElementwiseStep(Step):
     def __init__(self, cut: Cut, trace: Trace, target: Target, tiling: Tiling | None) -> None:
         super().__init__(cut, trace, {})
         shape, tiles = cut.goals[0].target.view.shape, None
-        tensors = [
-            Matrix(slot, x.view.dtype, x.view.shape, x.view.strides).broadcast(shape)
-            for slot, x in self._tensors.items()
-        ]
+        tensors = [Matrix.of(slot, x.view).broadcast(shape) for slot, x in self._tensors.items()]
         if tiling is not None:
             shared = [buffer for buffer, name in enumerate(trace.names) if name in tiling.shared]
             tiles = Tiles(

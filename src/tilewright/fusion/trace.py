@@ -72,6 +72,7 @@ class Trace:
         self.arrays: dict[str, Stored] = {}
         self.products: dict[str, Contraction] = {}
         self.scalars: dict[str, int] = {}  # their buffers
+        self.narrowed: set[tuple[int, DType]] = set()  # the buffers of ints, and the types that they must fit
         self.goals: list[Goal] = []  # each after those that it needs
         self.is_open, self._operations = True, 0
 

@@ -8,18 +8,19 @@ from functools import cache, lru_cache, update_wrapper
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from tilewright.arrays.libraries import LIBRARY_OF_TYPE, DLPack, Jax, Library, library_of, stream_handle
+from tilewright.arrays.libraries import LIBRARY_OF_TYPE, DLPack, Jax, Library, common_library, stream_handle
 from tilewright.arrays.view import CPU, Device, View
 from tilewright.builder import KernelTypeError
 from tilewright.integers import round_up
 from tilewright.ir._parameters import MAX_SIZE, SHARED_BYTES, ArrayParameter, Form, ScalarParameter, parameters_of
 from tilewright.ir._tracing import Traced, trace
+from tilewright.products.arguments import stream_for
+from tilewright.products.dispatch import MAX_SIGNATURES, Key, remember
 from tilewright.targets import assembling_target, find_target
 from tilewright.targets.launch import Argument, Launch, Slot
 from tilewright.targets.target import CompiledTarget, Launcher, Target
 
 _MAX_THREADS = 1024
-_MAX_SIGNATURES = 256  # that a kernel keeps ready; it stays compiled beyond that
 _SHARED_STEP = 4096  # launches whose shared_bytes round up to the same multiple of this share a binary
 _HOST_DEFAULT = "sim:sm_80"
 _CPU_SECONDS = 1.0  # nothing tells how long a kernel takes, so a CPU always shares its workgroups out
@@ -62,8 +63,8 @@ class Kernel:
         self._parameters = parameters_of(function)
         self._arrays = [(at, each) for at, each in enumerate(self._parameters) if isinstance(each, ArrayParameter)]
         self._scalars = [(at, each) for at, each in enumerate(self._parameters) if isinstance(each, ScalarParameter)]
-        self._calls: dict[tuple[object, ...], _Call] = {}
-        self._traced = lru_cache(_MAX_SIGNATURES)(self._trace)
+        self._calls: dict[Key, _Call] = {}
+        self._traced = lru_cache(MAX_SIGNATURES)(self._trace)
 
     @property
     def threads(self) -> int:
@@ -83,20 +84,20 @@ class Kernel:
         """Launch `groups` workgroups where the arrays live; for arrays on the host, in the simulator."""
         handle = 0 if stream is None else stream_handle(stream)
         library, arrays, numbers = self._sort(arguments, named, handle)
-        addresses = self._addresses(library, arrays)
-        settings = _count(groups, "groups"), shared_bytes and _count(shared_bytes, "shared_bytes"), _name(target)
-        key = (*settings, library, *map(library.signature, arrays), *[address & 15 for address in addresses])
-        call = self._calls.get(key)
-        if call is None:
-            if len(self._calls) >= _MAX_SIGNATURES:
-                self._calls = {}
-            call = self._calls[key] = self._prepare(library, arrays, *settings)
-        if stream is None:
-            handle = call.current_stream()
-        elif call.target.device == CPU:
-            raise ValueError("stream is for arrays on a GPU, and these are on the CPU: leave it out")
+        shared_bytes = None if shared_bytes is None else _count(shared_bytes, "shared_bytes")
+        settings = _count(groups, "groups"), shared_bytes, _name(target)
+        try:
+            addresses = list(map(library.address, arrays))
+            key = (*settings, library, *map(library.signature, arrays), *[address & 15 for address in addresses])
+        except RuntimeError:
+            self._views(library, arrays)  # which says what is wrong, and with what
+            raise
+        call = self._calls.get(key) or remember(self._calls, key, self._prepare(library, arrays, *settings))
+        handle = call.current_stream() if stream is None else stream_for(stream, call.target.device)
         if groups:
             call.launcher((*addresses, *numbers), handle)
+        if stream is not None:
+            library.keep_for(stream, call.target.device, arrays)
         if library.is_lent:  # the lender cannot tell when we are done with its memory
             call.target.synchronize(handle)
         for array, (_, parameter) in zip(arrays, self._arrays, strict=True):
@@ -126,21 +127,13 @@ class Kernel:
                 raise TypeError(f"{self._function.__name__}: {error}") from None
             bound.apply_defaults()
             given = bound.args[1:]
-        at, first = self._arrays[0]
-        library, arrays = LIBRARY_OF_TYPE.get(type(given[at])) or library_of(given[at], first.name), []
-        for at, parameter in self._arrays:
-            array, name = given[at], parameter.name
-            if LIBRARY_OF_TYPE.get(type(array)) is not library and (other := library_of(array, name)) is not library:
-                raise TypeError(f"{name} is a {other.name} array but {first.name} a {library.name} one: convert one")
-            arrays.append(_borrowed(library, array, parameter, stream) if library.is_lent else array)
+        arrays = [given[at] for at, _ in self._arrays]
+        library = LIBRARY_OF_TYPE.get(type(arrays[0]))
+        if library is None or len(set(map(type, arrays))) > 1:
+            library = common_library({each.name: given[at] for at, each in self._arrays})
+        if library.is_lent:
+            arrays = [_borrowed(library, given[at], each, stream) for at, each in self._arrays]
         return library, arrays, [parameter.bits(given[at]) for at, parameter in self._scalars]
-
-    def _addresses(self, library: Library, arrays: Sequence[Any]) -> list[int]:
-        try:
-            return list(map(library.address, arrays))
-        except RuntimeError:
-            self._views(library, arrays)  # which says what is wrong, and with what
-            raise
 
     def _views(self, library: Library, arrays: Sequence[Any]) -> list[View]:
         names = [parameter.name for _, parameter in self._arrays]

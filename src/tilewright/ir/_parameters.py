@@ -12,7 +12,7 @@ from numbers import Integral, Real
 from typing import Annotated, Any, get_args, get_origin
 
 from tilewright.arrays.dtypes import DType, f32, f64, i32, i64, u32, u64
-from tilewright.arrays.view import View, span
+from tilewright.arrays.view import View
 from tilewright.builder import KernelTypeError
 from tilewright.builder.strided import Strided
 from tilewright.ir._arrays import Argument, Array
@@ -52,8 +52,8 @@ class ArrayParameter:
             raise TypeError(f"{self.name} must be an array of {self.dtype}, not of {view.dtype}")
         if view.dtype not in map(in_memory, TYPES):
             raise TypeError(f"{self.name} holds {view.dtype.long_name}, which kernels lack: view it as a real type")
-        if self.is_written and not view.writable:
-            raise ValueError(f"{self.name} is a read-only array, but the kernel writes it")
+        if self.is_written:
+            view.check_as_result(self.name)
         shape, strides = _axes(view)
         if max(shape) > MAX_SIZE:
             raise ValueError(f"{self.name} has an axis of {max(shape)} elements, and sizes are i32: reshape it")
@@ -72,7 +72,7 @@ class ArrayParameter:
         return self.kind(trace, Strided(origin, shape, strides, form.grain, is_checked=not trace.is_gpu))
 
     def arguments(self, view: View) -> Iterator[tuple[str, launch.Argument]]:
-        yield self.name, launch.Address(self.name, 0, span(view.shape, view.strides, view.dtype.size))
+        yield self.name, launch.Address(self.name, 0, view.span)
         for axis, (size, stride) in enumerate(zip(*_axes(view), strict=True)):
             yield f"{self.name} size {axis}", size
             yield f"{self.name} stride {axis}", stride

@@ -51,7 +51,8 @@ class Operator:
         if is_compiling() or is_watched():
             return self.overload(*tensors, *options)
         for each in tensors:
-            if each is not None and not (type(each) in PLAIN_KINDS and _has_storage(each)):
+            # Some gradients are zeros without memory, which the dispatcher fills in.
+            if each is not None and (type(each) not in PLAIN_KINDS or not _has_storage(each) or each._is_zerotensor()):
                 return self.overload(*tensors, *options)
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device := tensors[0].device.type):
             tensors = _autocast(device, tensors)

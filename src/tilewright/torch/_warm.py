@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from tilewright.arrays.libraries import library_of
-from tilewright.products.dispatch import MAX_SIGNATURES, ON_NEW_THREAD_COUNT, Call, Settings
+from tilewright.products.dispatch import ON_NEW_THREAD_COUNT, Call, Key, Settings, remember
 from tilewright.torch._choice import math_for, takes_product
 from tilewright.torch._operator import PLAIN_KINDS, is_watched, needs_gradient
 
@@ -18,7 +18,7 @@ _Launch: TypeAlias = Callable[[int, int, int], Tensor]  # from the addresses of 
 
 _library = library_of(torch.empty(0), "a")
 _signature = _library.signature
-_launches: dict[tuple[object, ...], _Launch | None] = {}
+_launches: dict[Key, _Launch | None] = {}
 ON_NEW_THREAD_COUNT.append(_launches.clear)
 
 
@@ -35,9 +35,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None, t
         of_bias, math = None if bias is None else _signature(bias), math_for(a)
         key = (_signature(a), at_a & 15, _signature(b), at_b & 15, of_bias, at_bias & 15, activation, transpose_b, math)
         if (launch := _launches.get(key)) is None and key not in _launches:
-            if len(_launches) >= MAX_SIGNATURES:
-                _launches.clear()
-            launch = _launches[key] = _prepare(a, b.t() if transpose_b else b, bias, activation, math)
+            launch = remember(_launches, key, _prepare(a, b.t() if transpose_b else b, bias, activation, math))
     except (RuntimeError, TypeError, ValueError):
         return None
     return None if launch is None else launch(at_a, at_b, at_bias)
