@@ -279,10 +279,10 @@ def interrupt_compiles():
     os.environ["TILEWRIGHT_CACHE_MIB"] = "0"
     tiny(1)
     # A run of neighbours has every step of taking and giving back llvmlite's lock.
-    places = {"builder/core.py": (0, 50), "binding/ffi.py": range(40, 52), "host/loader.py": (3,)}
+    places = {"builder/core.py": (0, 50), "binding/ffi.py": range(40, 52), "host/loader.py": (1,)}
     for file, moments in places.items():
         for moment in moments:
-            assert _interrupted(compile_afresh, moment, [file])
+            assert _interrupted(compile_afresh, moment, [file]), (file, moment)
             on_another_thread(binding.get_host_cpu_name)
     on_another_thread(compile_afresh)
 
