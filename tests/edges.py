@@ -1,0 +1,315 @@
+"""Every kernel family on sizes that no tile divides, with each array in memory of its own. A process runs this.
+
+python tests/edges.py cpu                  # between pages that may not be touched; families and types take turns
+python tests/edges.py cpu --all            # each family on each type and instruction set, which takes minutes
+python tests/edges.py cuda Tiled others    # for compute-sanitizer: families by their class, and all that is no product
+"""
+
+import ctypes
+import faulthandler
+import mmap
+import re
+import resource
+import sys
+from collections import Counter
+from functools import partial
+from itertools import cycle, product
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.arrays.libraries import NumPy, library_of
+from tilewright.kernels import instances_for, interaction
+from tilewright.targets import running_target, workspace
+from tilewright.targets.host.target import HostTarget, runnable_chips
+
+from quantized import assert_quantized, packed, scale_shape, to_device, to_host, values_of
+from support import (
+    BYTE_TYPES,
+    Backend,
+    bf16,
+    c64,
+    c128,
+    e4m3,
+    f16,
+    f32,
+    f64,
+    factors,
+    from_torch,
+    i8,
+    i32,
+    poisoned,
+    routine_for,
+    small_integers,
+    widened,
+)
+
+
+class Guarded:
+    """Host arrays that lie flush against a forbidden page: at their end, or else at their start."""
+
+    def __init__(self, target):
+        self.target, self.at_end = target, True
+        patch.object(
+            NumPy, "allocator", lambda _, view, like: partial(self.empty, view.shape, view.dtype.numpy)
+        ).start()
+        patch.object(HostTarget, "run_with_workspace", self._lend).start()
+
+    def sides(self):
+        for self.at_end in (True, False):
+            yield
+
+    def empty(self, shape, dtype):
+        size, page = int(np.prod(shape)) * np.dtype(dtype).itemsize, mmap.PAGESIZE
+        room = -(-size // page) * page
+        memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+        for guard in (memory[:page], memory[-page:]):
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(page), 0) == 0
+        content = memory[page + (room - size) * self.at_end :][:size]
+        content[:] = 0xFF
+        return content.view(dtype).reshape(shape)
+
+    def _lend(self, schedule, launchers, values, stream):
+        memory = self.empty(-(-schedule.workspace_bytes // 64) * 64, np.uint8)
+        (counters := self.empty(schedule.counter_bytes, np.uint8))[:] = 0
+        for launch in launchers:
+            launch((*values, memory.ctypes.data, counters.ctypes.data), stream)
+
+    def put(self, array):
+        if isinstance(array, tw.Quantized):
+            return tw.Quantized(self.put(array.data), self.put(array.scale), array.block, packed_axis=array.packed_axis)
+        is_turned = array.ndim > 1 and not array.flags.c_contiguous
+        copy = self.empty(array.mT.shape, array.dtype).mT if is_turned else self.empty(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def get(self, array):
+        return array
+
+
+class Allocated:
+    """Tensors on a GPU. Without torch's cache each is one allocation of its exact size, and so is each workspace."""
+
+    target = "cuda:0"
+
+    def __init__(self):
+        patch.multiple(workspace, next_power_of_two=int, _KEPT_BYTES=0).start()
+
+    def sides(self):
+        yield
+
+    def put(self, array):
+        return to_device(Backend("torch"), array)
+
+    def get(self, array):
+        return from_torch(array)
+
+
+class Kind(NamedTuple):
+    """All that a kernel is specialised on."""
+
+    dtype: Any  # or a name, for factors with scales
+    layout: str
+    has_epilogue: bool = False
+
+
+class Shape(NamedTuple):
+    sizes: tuple[int, int, int]
+    batch: tuple[int, ...] = ()
+    split_k: int | None = None
+
+
+def families(chip):
+    return sorted({type(each).__name__ for each in instances_for(chip)})
+
+
+def operands(kind, shape):
+    """Two factors whose sums are exact."""
+    dtype = {"fp8": e4m3, "fp4": f16}.get(kind.dtype, kind.dtype)
+    a, b = factors(*shape.sizes, dtype, kind.layout, shape.batch, small_integers)
+
+    def scaled(codes, shape, block, **options):
+        return tw.Quantized(codes, np.full(scale_shape(shape, block), 2, f32), block, **options)
+
+    if kind.dtype == "fp8":
+        return scaled(a, a.shape, (1, 128)), scaled(b, b.shape, (128, 128))
+    if kind.dtype == "fp4":
+        depth = a.shape[-1] // 2 * 2
+        a, b = a[..., :depth].copy(), b[..., :depth, :].astype(BYTE_TYPES[-1])
+        return a, scaled(packed(b, -2), b.shape, (32, 1), packed_axis=-2)
+    if dtype is f32 and shape.split_k:  # a value that does not split into pieces, and so takes another path
+        a[..., 0, 0], b[..., 0, :] = 2.0**-140, 0
+    return a, b
+
+
+def multiply(memory, family, kind, shape, used):
+    """With the family's instance whose like has been `used` least. Returns its name, or None if none suits."""
+    a, b = operands(kind, shape)
+    expected = np.matmul(*(values_of(x) if isinstance(x, tw.Quantized) else widened(x) for x in (a, b)))
+    out_type = kind.dtype if kind.dtype in (f16, bf16, f64, c64, c128) else i32 if kind.dtype is i8 else f32
+    terms = {"c": small_integers(expected.shape, out_type), "bias": small_integers(expected.shape[-1:], out_type)}
+    terms = terms if kind.has_epilogue else {}
+    expected = (expected + sum(map(widened, terms.values()))).astype(out_type)
+    names = [each.name for each in instances_for(running_target(memory.target).chip) if type(each).__name__ == family]
+    for _ in memory.sides():
+        arrays = {"a": a, "b": b, "out": poisoned(expected.shape, out_type), **terms}
+        given = {name: memory.put(x) for name, x in arrays.items()} | {"split_k": shape.split_k}
+        fit = [each.name for each in tw.instances(**given, target=memory.target) if each.name in names]
+        if not fit:
+            return None
+        name = min(sorted(fit), key=lambda name: (used[variant_of(name)], used[name]))
+        print(memory.target, name, kind, shape, flush=True)
+        result = memory.get(tw.matmul(**given, instance=name, target=memory.target))
+        np.testing.assert_array_equal(widened(result), widened(expected))
+    return name
+
+
+def variant_of(name):
+    """An instance's name without the sizes of its tile."""
+    return re.sub(r"\d", "", name)
+
+
+CPU_KINDS = [
+    *(Kind(f32, "NN", True), Kind(f16, "TT"), Kind(bf16, "NT"), Kind(i8, "TN"), Kind(f64, "NT", True)),
+    *(Kind(c64, "NN"), Kind("fp8", "NT"), Kind("fp4", "NN"), Kind(e4m3, "TT"), Kind(c128, "TN")),
+]
+CPU_SHAPES = [Shape((5, 7, 9), (50,)), Shape((3, 131, 67)), Shape((37, 70, 601), (2,)), Shape((13, 33, 259), (), 3)]
+
+
+def products_on_the_cpu(memory, everything):
+    targets = [f"cpu:{chip.name}" for chip in runnable_chips()]
+    names, ran, used = families(running_target("cpu").chip), Counter(), Counter()
+
+    def suits(family, kind):
+        chosen = {multiply(memory, family, kind, shape, used) for shape in CPU_SHAPES} - {None}
+        used.update(chosen)
+        ran[family] += bool(chosen)
+        return bool(chosen)
+
+    if everything:
+        for memory.target, family, kind, layout in product(targets, names, CPU_KINDS, ("NN", "TT")):
+            suits(family, kind._replace(layout=layout))
+    else:
+        for memory.target, kind in zip(cycle(targets), CPU_KINDS[:-2]):
+            assert any(suits(family, kind) for family in sorted(names, key=ran.__getitem__))
+    assert all(ran[family] for family in names), ran
+
+
+_RAGGED, _ODD = Shape((136, 200, 72), (2,)), Shape((131, 197, 75))
+_DEEP, _ODD_DEEP = Shape((24, 72, 1400), (), 4), Shape((23, 69, 1403), (2,), 22)
+GPU_CASES = [
+    *(
+        (Kind(f16, "NT", True), _RAGGED),
+        (Kind(f16, "TN"), _ODD),
+        (Kind(f16, "NN"), _DEEP),
+        (Kind(f16, "NT"), _ODD_DEEP),
+    ),
+    *((Kind(f32, "TN"), _ODD), (Kind(f32, "NT", True), _ODD._replace(split_k=1)), (Kind(i8, "NN"), _ODD)),
+    *((Kind(f64, "TT"), _ODD), (Kind(c64, "NT"), _ODD), (Kind(c128, "NN"), Shape((33, 17, 129)))),
+    *((Kind("fp8", "NT"), Shape((136, 200, 272))), (Kind("fp4", "NN"), Shape((5, 200, 288)))),
+    *((Kind(f64, "NN"), Shape((13, 5, 13), (101,))), (Kind(f16, "NT"), Shape((3, 7, 5), (299,)))),
+]
+
+
+def products_on_a_gpu(memory, family):
+    """Each case once, and then the variants of the family that have had no turn."""
+    used = Counter()
+    for kind, shape in GPU_CASES:
+        if name := multiply(memory, family, kind, shape, used):
+            used.update((name, variant_of(name)))
+    assert used, f"no case suits the family {family}: add one"
+    own = (each for each in instances_for(running_target(memory.target).chip) if type(each).__name__ == family)
+    for _ in {variant_of(each.name) for each in own} - set(used):
+        if name := multiply(memory, family, *GPU_CASES[0], used):
+            used.update((name, variant_of(name)))
+
+
+def graphs(memory):
+    """Along rows with a broadcast, and through shared memory for an input that lies the other way."""
+    along_rows = tw.fuse(lambda x, row: x * 2 + row, target=memory.target)
+    turned = tw.fuse(lambda x, y: x + y, target=memory.target)
+    for shape, _ in ((shape, side) for shape in ((37, 67), (70, 131)) for side in memory.sides()):
+        print(memory.target, "graphs", shape, flush=True)
+        x, row, y = small_integers(shape, f16), small_integers(shape[1:], f16), small_integers(shape[::-1], f16).T
+        np.testing.assert_array_equal(memory.get(along_rows(memory.put(x), memory.put(row))), widened(x) * 2 + row)
+        np.testing.assert_array_equal(memory.get(turned(memory.put(x), memory.put(y))), widened(x) + y)
+
+
+QUANTIZING = [  # short blocks at both edges; pairs in a byte; and one scale, which is found in parts
+    (f32, "e4m3", (4, 32), [(2, 7, 67), (2, 9, 33)]),
+    (f16, "e2m1", (1, 32), [(5, 70), (3, 130)]),
+    (f32, "i8", None, [(3, 33_333)]),
+]
+
+
+def quantizing(memory, cases):
+    for source, dtype, block, shapes in cases:
+        for x, _ in ((small_integers(shape, source), side) for shape in shapes for side in memory.sides()):
+            print(memory.target, "quantize", dtype, x.shape, flush=True)
+            q = tw.quantize(memory.put(x), dtype, block=block, target=memory.target)
+            assert_quantized(q, x, dtype, block)
+            np.testing.assert_array_equal(to_host(q.dequantize(target=memory.target), f32), values_of(q, f32))
+
+
+INTERACTIONS = [(f16, (3, 11, 13)), (f32, (5, 27, 16)), (f16, (1, 131, 72)), (f64, (2, 6, 7))]
+
+
+def interactions(memory, cases):
+    tiles = interaction.instances_for(running_target(memory.target).chip)
+    for turn, (dtype, (batch, features, dim)) in enumerate(cases):
+        (i, j), x = np.tril_indices(features, -1), small_integers((batch, features, dim), dtype)
+        grad, s = small_integers((batch, dim + len(i)), dtype), np.zeros((batch, features, features))
+        s[:, i, j] = s[:, j, i] = grad[:, dim:]
+        y = np.concatenate([x[:, 0], (widened(x) @ widened(x).mT)[:, i, j]], 1)
+        options = {"instance": tiles[turn % len(tiles)].name, "target": memory.target}
+        for _ in memory.sides():
+            print(memory.target, "interaction", x.shape, flush=True)
+            dense, sparse = memory.put(x[:, 0].copy()), memory.put(x[:, 1:].copy())
+            results = [tw.dot_interaction(dense, sparse, **options)]
+            results += tw.dot_interaction_backward(dense, memory.put(grad), sparse, **options)
+            for result, wanted in zip(results, (y, s @ widened(x), grad[:, :dim]), strict=True):
+                np.testing.assert_array_equal(memory.get(result), wanted.astype(dtype))
+
+
+def overrun(memory):
+    """A read of one row past the end of an array, which whoever watches this process must notice."""
+    a, b, out = (memory.put(np.ones(shape, f64)) for shape in ((7, 8), (8, 8), (8, 8)))
+    addresses = tuple(library_of(x, "").address(x) for x in (a, b, out))
+    plain = next(each.name for each in tw.instances(b, b) if not each.name.startswith("hopper"))  # with no TMA
+    routine_for(memory.target, 8, 8, 8, f64, instance=plain).launcher((*addresses, 0, 0, 1, 0, 0, 0), 0)
+    memory.get(out)
+
+
+def on_the_cpu(*, everything):
+    memory = Guarded("cpu")
+    products_on_the_cpu(memory, everything)
+    for memory.target in [f"cpu:{chip.name}" for chip in runnable_chips()] if everything else ["cpu"]:
+        graphs(memory)
+        quantizing(memory, QUANTIZING if everything else QUANTIZING[1:2])
+        interactions(memory, INTERACTIONS if everything else INTERACTIONS[:1])
+
+
+def on_a_gpu(memory, parts):
+    for part in parts:
+        if part == "overrun":
+            overrun(memory)
+        elif part == "others":
+            graphs(memory)
+            quantizing(memory, QUANTIZING)
+            interactions(memory, INTERACTIONS)
+        else:
+            products_on_a_gpu(memory, part)
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    if sys.argv[1] == "cuda":
+        on_a_gpu(Allocated(), sys.argv[2:])
+    else:
+        on_the_cpu(everything="--all" in sys.argv)
+    print("all are right", flush=True)
+    if "--then-overrun" in sys.argv:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        overrun(Guarded("cpu"))
