@@ -71,11 +71,10 @@ class Guarded:
         content[:] = 0xFF
         return content.view(dtype).reshape(shape)
 
-    def _lend(self, schedule, launchers, values, stream):
+    def _lend(self, schedule, chain, values, stream):
         memory = self.empty(-(-schedule.workspace_bytes // 64) * 64, np.uint8)
         (counters := self.empty(schedule.counter_bytes, np.uint8))[:] = 0
-        for launch in launchers:
-            launch((*values, memory.ctypes.data, counters.ctypes.data), stream)
+        chain.run((*values, memory.ctypes.data, counters.ctypes.data), stream)
 
     def put(self, array):
         if isinstance(array, tw.Quantized):
@@ -253,7 +252,7 @@ def quantizing(memory, cases):
             np.testing.assert_array_equal(to_host(q.dequantize(target=memory.target), f32), values_of(q, f32))
 
 
-INTERACTIONS = [(f16, (3, 11, 13)), (f32, (5, 27, 16)), (f16, (1, 131, 72)), (f64, (2, 6, 7))]
+INTERACTIONS = [(f16, (3, 11, 13)), (f32, (5, 27, 16)), (f64, (2, 6, 7)), (f16, (1, 131, 72))]
 
 
 def interactions(memory, cases):

@@ -2,7 +2,6 @@
 
 import ctypes
 from abc import abstractmethod
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,7 @@ from tilewright.targets.arguments import Values
 from tilewright.targets.cache import Binary
 from tilewright.targets.driver import Driver
 from tilewright.targets.launch import Kernel, Schedule
-from tilewright.targets.target import CompiledTarget, Launcher
+from tilewright.targets.target import Chain, CompiledTarget
 from tilewright.targets.workspace import Workspaces
 
 REMEMBERED = 256  # sets of pointers for each launch; allocators hand the same few out again and again
@@ -37,10 +36,8 @@ class GpuDevice(CompiledTarget):
                 self._loaded[kernel] = self.load(kernel, binary), replace(binary, code=b"")
         return self._loaded[kernel]
 
-    def run_with_workspace(
-        self, schedule: Schedule, launchers: Sequence[Launcher], values: Values, stream: int
-    ) -> None:
-        self._workspaces.run(schedule, launchers, values, stream)
+    def run_with_workspace(self, schedule: Schedule, chain: Chain, values: Values, stream: int) -> None:
+        self._workspaces.run(schedule, chain, values, stream)
 
     def uploaded(self, table: np.ndarray[Any, Any], stream: int) -> AbstractContextManager[int]:
         return self._workspaces.uploaded(table.ctypes.data, table.nbytes, stream)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,13 @@ from tilewright.targets.launch import COUNTERS, WORKSPACE, Kernel, Launch, Sched
 from tilewright.targets.llvm import Backend
 
 Launcher: TypeAlias = Callable[[Values, int], None]  # takes a call's values and its stream
+
+
+class Chain(NamedTuple):
+    """A schedule's launches, one after another."""
+
+    run: Launcher
+    rerun: Launcher  # for calls that may well recur: outside a capture, with the device current, and one at a time
 
 
 class Target(ABC):
@@ -37,18 +44,22 @@ class Target(ABC):
     def prepare(self, schedule: Schedule, slots: Sequence[str]) -> Launcher:
         if len(schedule.launches) == 1 and not schedule.workspace_bytes:
             return self.launcher(schedule.launches[0], slots)
-        launchers = [self.launcher(launch, (*slots, WORKSPACE, COUNTERS)) for launch in schedule.launches]
-        return partial(self.run_with_workspace, schedule, launchers)
+        return partial(self.run_with_workspace, schedule, self.chain(schedule.launches, (*slots, WORKSPACE, COUNTERS)))
 
-    def run_with_workspace(
-        self, schedule: Schedule, launchers: Sequence[Launcher], values: Values, stream: int
-    ) -> None:
+    def chain(self, launches: Sequence[Launch], slots: Sequence[str]) -> Chain:
+        launchers = [self.launcher(launch, slots) for launch in launches]
+
+        def run(values: Values, stream: int) -> None:
+            for launch in launchers:
+                launch(values, stream)
+
+        return Chain(run, run)
+
+    def run_with_workspace(self, schedule: Schedule, chain: Chain, values: Values, stream: int) -> None:
         """Lend the launches memory that nothing else uses while they run."""
         workspace = np.empty(schedule.workspace_bytes + 64, np.uint8)
         counters = np.zeros(schedule.counter_bytes, np.uint8)
-        values += (round_up(workspace.ctypes.data, 64), counters.ctypes.data)
-        for launch in launchers:
-            launch(values, stream)
+        chain.run((*values, round_up(workspace.ctypes.data, 64), counters.ctypes.data), stream)
 
     def uploaded(self, table: np.ndarray[Any, Any], stream: int) -> AbstractContextManager[int]:
         """The address at which the launches inside the block find a host array, which must stay alive until its end."""

@@ -7,7 +7,7 @@ Nothing here waits for the caller's work.
 
 import ctypes
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -19,7 +19,7 @@ from tilewright.targets.host import loader
 from tilewright.targets.host.chips import HOST_TRIPLE
 from tilewright.targets.launch import Schedule
 from tilewright.targets.llvm import Backend
-from tilewright.targets.target import Launcher
+from tilewright.targets.target import Chain, Launcher
 
 _KEPT_BYTES = 64 << 20  # by all streams together; past it, a workspace is given back after its launches
 _INLINE_BYTES = 32 << 10  # a copy this small travels with its command; a large one from pageable memory may wait
@@ -37,10 +37,8 @@ class _Workspace:
     def holds(self, schedule: Schedule) -> bool:
         return self.memory_bytes >= schedule.workspace_bytes and self.counter_bytes >= schedule.counter_bytes
 
-    def lend(self, launchers: Sequence[Launcher], values: Values, stream: int) -> None:
-        values += (self.memory, self.counters)
-        for launch in launchers:
-            launch(values, stream)
+    def lend(self, launcher: Launcher, values: Values, stream: int) -> None:
+        launcher((*values, self.memory, self.counters), stream)
 
 
 class Workspaces:
@@ -50,24 +48,24 @@ class Workspaces:
         self._of_graphs: dict[tuple[int, int], _Workspace] = {}
         self._lock = threading.Lock()  # so that threads on one stream do not interleave their launches
 
-    def run(self, schedule: Schedule, launchers: Sequence[Launcher], values: Values, stream: int) -> None:
+    def run(self, schedule: Schedule, chain: Chain, values: Values, stream: int) -> None:
         driver = self._driver
         if not driver.is_current():
             with driver.outside_capture():
-                return self.run(schedule, launchers, values, stream)
+                return self.run(schedule, chain, values, stream)
         with self._lock:
             if capture := driver.capture_on(stream):
-                return self._for_graph(schedule, capture, stream).lend(launchers, values, stream)
+                return self._for_graph(schedule, capture, stream).lend(chain.run, values, stream)
             identity = driver.identity(stream)
             space = self._of_streams.get(identity)
             if space is not None and space.holds(schedule):
-                return space.lend(launchers, values, stream)
+                return space.lend(chain.rerun, values, stream)
             with driver.outside_capture():
                 self._free_finished_graphs()
                 space = self._of_streams.setdefault(identity, _Workspace())
                 self._grow(space, schedule, stream)
                 try:
-                    return space.lend(launchers, values, stream)
+                    return space.lend(chain.run, values, stream)
                 finally:
                     self._free(space.outgrown, stream)
                     if sum(each.memory_bytes + each.counter_bytes for each in self._of_streams.values()) > _KEPT_BYTES:

@@ -14,8 +14,9 @@ from tilewright.targets.driver import DriverError
 from tilewright.targets.launch import Kernel, Launch, TensorMap
 from tilewright.targets.nvidia.chips import chip_for
 from tilewright.targets.nvidia.driver import CudaDriver, api, check, outside_capture
+from tilewright.targets.nvidia.graphs import Graphs, Node
 from tilewright.targets.nvidia.target import NvidiaTarget
-from tilewright.targets.target import Launcher
+from tilewright.targets.target import Chain, Launcher
 
 _BANDWIDTH_REACHED = 0.91  # of the memory bus's peak
 
@@ -35,7 +36,8 @@ class NvidiaDevice(GpuDevice, NvidiaTarget):
         capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         if capability < 80:
             raise DriverError(f"{title} is sm_{capability}, and Tilewright needs sm_80 or later")
-        ptx_version = 86 if check(cu.cuDriverGetVersion()) >= 12070 else 80
+        is_recent = check(cu.cuDriverGetVersion()) >= 12070
+        ptx_version = 86 if is_recent else 80
         chip = chip_for(capability, ptx_version)
         peak = 2 * 1000 * attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
         super().__init__(
@@ -49,6 +51,7 @@ class NvidiaDevice(GpuDevice, NvidiaTarget):
         )
         self.name, self.title, self.device = f"cuda:{index}", title, Device("cuda", index)
         self.context = check(cu.cuDevicePrimaryCtxRetain(handle))  # the one that torch, CuPy and JAX use
+        self._graphs = Graphs(self.context) if is_recent else None
         self.attach(CudaDriver(self.context, index))
 
     def load(self, kernel: Kernel, binary: Binary) -> Any:
@@ -61,8 +64,7 @@ class NvidiaDevice(GpuDevice, NvidiaTarget):
 
     def launcher(self, launch: Launch, slots: Sequence[str]) -> Launcher:
         cu, context = api(), self.context
-        function, binary = self.loaded(launch.kernel)
-        pack = packer(binary.parameters, launch.arguments, slots, self._encoder)
+        _, function, binary, pack = self._node(launch, slots)
         start, current, ours = cu.cuLaunchKernelEx, cu.cuCtxGetCurrent, int(context)
 
         # Neither of these is changed once made, so threads can share them.
@@ -86,6 +88,25 @@ class NvidiaDevice(GpuDevice, NvidiaTarget):
                 check(outcome)
 
         return run
+
+    def chain(self, launches: Sequence[Launch], slots: Sequence[str]) -> Chain:
+        chain, graphs, start = super().chain(launches, slots), self._graphs, api().cuGraphLaunch
+        if len(launches) == 1 or graphs is None:
+            return chain
+        nodes, run = [self._node(launch, slots) for launch in launches], chain.run
+
+        def rerun(values: Values, stream: int) -> None:
+            if (graph := graphs.made.get(key := (run, values))) is None:
+                run(values, stream)
+                graphs.count(key, nodes, values)
+            elif (outcome := start(graph, stream))[0]:
+                check(outcome)
+
+        return Chain(run, rerun)
+
+    def _node(self, launch: Launch, slots: Sequence[str]) -> Node:
+        function, binary = self.loaded(launch.kernel)
+        return Node(launch, function, binary, packer(binary.parameters, launch.arguments, slots, self._encoder))
 
     def _encoder(self, tensor: TensorMap) -> Callable[[int], bytes]:
         cu = api()

@@ -85,8 +85,10 @@ class CudaDriver(Driver):
         return outside_capture(self._context)
 
     def capture_on(self, stream: int) -> Capture | None:
-        capturing, number, graph = check(self._cu.cuStreamGetCaptureInfo(stream))[:3]
-        return Capture(int(number), graph) if capturing else None
+        if not check(self._cu.cuStreamIsCapturing(stream)):  # which is several times quicker to ask
+            return None
+        _, number, graph = check(self._cu.cuStreamGetCaptureInfo(stream))[:3]
+        return Capture(int(number), graph)
 
     def identity(self, stream: int) -> int:
         return int(check(self._cu.cuStreamGetId(stream)))  # handles are reused, but ids are not
