@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from tilewright.arrays.dtypes import DType, u16
@@ -48,12 +48,20 @@ class SharedMatrix:
 
     @property
     def transposed(self) -> SharedMatrix:
-        return SharedMatrix(self.origin, self.pitch, not self.row_major)
+        return replace(self, row_major=not self.row_major)
 
     def at(self, row: Value | int, column: Value | int) -> SharedMatrix:
         """The part that starts at an element."""
         line, position = (row, column) if self.row_major else (column, row)
-        return SharedMatrix(self.origin + line * self.pitch + position, self.pitch, self.row_major)
+        return replace(self, origin=self.origin + line * self.pitch + position)
+
+    def pointer(self, offset: int = 0, lane_offset: Value | int = 0) -> Pointer:
+        """To the element that is so many from the first, counting `pitch` for a line."""
+        return self.origin + lane_offset + offset
+
+    def _in_pairs(self) -> SharedMatrix:
+        """Bytes, two to an element."""
+        return replace(self, origin=self.origin.cast(u16), pitch=self.pitch // 2)
 
     def load(self, layout: LaneLayout, corners: Sequence[Place]) -> list[Value]:
         """The fragments whose first elements are at `corners`."""
@@ -68,16 +76,15 @@ class SharedMatrix:
             return self._load_blocks(layout, corners)
         if k.machine.has_block_loads and dtype.bits == 8 and layout.register_steps[:2] == across(1, 2):
             halved = layout.in_blocks(1, 2)
-            pairs = SharedMatrix(self.origin.cast(u16), self.pitch // 2)
-            words = pairs.load(
+            words = self._in_pairs().load(
                 LaneLayout(halved.lane_steps, halved.register_steps[1:]), [(r, c // 2) for r, c in corners]
             )
             return [each.bitcast(dtype) for each in words]
-        mine, run = self.origin + layout.lane_offset(k, self.pitch), _run(layout, dtype)
+        mine, run = layout.lane_offset(k, self.pitch), _run(layout, dtype)
 
         def fragment(offsets: list[int]) -> Value:
             ordered = sorted(set(offsets))
-            runs = [(mine + offset).load(run, align=run * dtype.size) for offset in ordered[::run]]
+            runs = [self.pointer(offset, mine).load(run, align=run * dtype.size) for offset in ordered[::run]]
             return k.vector(runs).shuffle([ordered.index(offset) for offset in offsets])
 
         return [fragment(self._offsets(layout, corner)) for corner in corners]
@@ -87,12 +94,12 @@ class SharedMatrix:
         if not self.row_major:
             turned = dict(zip(flipped(list(fragments)), fragments.values(), strict=True))
             return self.transposed.store(layout.transposed, turned)
-        mine, run = self.origin + layout.lane_offset(self.origin.k, self.pitch), _run(layout, self.origin.dtype)
+        mine, run = layout.lane_offset(self.origin.k, self.pitch), _run(layout, self.origin.dtype)
         for corner, fragment in fragments.items():
             offsets = self._offsets(layout, corner)
             for first in sorted(offsets)[::run]:
                 neighbours = fragment.shuffle([offsets.index(first + more) for more in range(run)])
-                (mine + first).store(neighbours, align=run * fragment.dtype.size)
+                self.pointer(first, mine).store(neighbours, align=run * fragment.dtype.size)
         return None
 
     def _offsets(self, layout: LaneLayout, corner: Place) -> list[int]:
@@ -105,12 +112,38 @@ class SharedMatrix:
         while blocks:
             count = 4 if len(blocks) >= 4 and blocks[3] - blocks[2] == blocks[1] - blocks[0] else min(len(blocks), 2)
             steps = [blocks[1 << bit] - blocks[0] for bit in range(count // 2)]
-            row = self.origin + weigh_bits(k.lane, [self.pitch, 2 * self.pitch, 4 * self.pitch, *steps])
-            loaded = k.machine.load_blocks(row + blocks[0], count, layout.lane_steps != _BLOCK_LAYOUTS[0][0])
+            row = self.pointer(blocks[0], weigh_bits(k.lane, [self.pitch, 2 * self.pitch, 4 * self.pitch, *steps]))
+            loaded = k.machine.load_blocks(row, count, layout.lane_steps != _BLOCK_LAYOUTS[0][0])
             pairs += [loaded[2 * block : 2 * block + 2] for block in range(count)]
             blocks = blocks[count:]
         each = len(layout.registers) // 2
         return [k.vector(pairs[first : first + each]) for first in range(0, len(pairs), each)]
+
+
+@dataclass(frozen=True)
+class SwizzledMatrix(SharedMatrix):
+    """Its lines are a power of two long. In place of padding, each one's 16-byte pieces are permuted by its number.
+
+    So lines stay on 128 bytes, where an asynchronous copy moves them whole. `origin` stays where the pattern begins.
+    """
+
+    start: Value | int = 0
+
+    def at(self, row: Value | int, column: Value | int) -> SharedMatrix:
+        line, position = (row, column) if self.row_major else (column, row)
+        return replace(self, start=self.start + line * self.pitch + position)
+
+    def pointer(self, offset: int = 0, lane_offset: Value | int = 0) -> Pointer:
+        """Whole patterns of `offset` are kept out of the permutation, so that many accesses share one address."""
+        piece = VECTOR_BYTES // self.origin.dtype.size
+        line, position = divmod(offset, self.pitch)
+        near = line % 8 * self.pitch + position % (8 * piece)
+        place = self.origin.k.index(self.start) + lane_offset + near
+        turn = place // max(self.pitch, 8 * piece) % min(self.pitch // piece, 8)
+        return self.origin + (place ^ turn * piece) + (offset - near)
+
+    def _in_pairs(self) -> SharedMatrix:
+        return replace(self, origin=self.origin.cast(u16), pitch=self.pitch // 2, start=self.start // 2)
 
 
 # How a block load deals an 8x8 block to the lanes and their pairs of registers: as it lies, and transposed.

@@ -6,7 +6,8 @@ from functools import partial
 
 from tilewright.arrays.dtypes import DType
 from tilewright.builder import LaneLayout, MatrixInstruction, Value
-from tilewright.builder.shared_matrix import SharedMatrix, best_pitch
+from tilewright.builder.fragments import VECTOR_BYTES
+from tilewright.builder.shared_matrix import SharedMatrix, SwizzledMatrix, best_pitch
 from tilewright.integers import ceil_div
 from tilewright.kernels.operands import Operands
 from tilewright.kernels.tensor import Tensor
@@ -22,6 +23,7 @@ class OperandTile:
     layout: LaneLayout  # of the fragments that are read from it
     outer: int
     depth: int
+    block_loads: bool  # whether the chip has them
 
     @property
     def dtype(self) -> DType:
@@ -40,7 +42,16 @@ class OperandTile:
         return self.outer // self.access.block[0], self.depth // self.access.block[1]
 
     @property
+    def is_swizzled(self) -> bool:
+        """Block loads take 16-byte pieces of eight lines, which is what a swizzle spreads over the banks."""
+        size, is_block_wide = self.dtype.size, self.layout.shape[1] * self.dtype.size == 2 * VECTOR_BYTES
+        by_blocks = self.block_loads and is_block_wide and (size == 2 or (size == 1 and self.access.row_major))
+        return by_blocks and self.length * size >= 4 * VECTOR_BYTES
+
+    @property
     def pitch(self) -> int:
+        if self.is_swizzled:
+            return self.length
         layout = self.layout.in_blocks(*self.access.block)
         return best_pitch(layout if self.access.row_major else layout.transposed, self.dtype, self.length)
 
@@ -60,9 +71,13 @@ class OperandTile:
         return has_async_copy and self.vector * self.dtype.size >= 4
 
 
-def operand_tiles(form: Form, mma: MatrixInstruction, tile: tuple[int, int, int]) -> tuple[OperandTile, OperandTile]:
+def operand_tiles(
+    form: Form, mma: MatrixInstruction, tile: tuple[int, int, int], block_loads: bool
+) -> tuple[OperandTile, OperandTile]:
     m, n, k = tile
-    return OperandTile(form.a, mma.a, m, k), OperandTile(form.b.transposed, mma.b.transposed, n, k)
+    return OperandTile(form.a, mma.a, m, k, block_loads), OperandTile(
+        form.b.transposed, mma.b.transposed, n, k, block_loads
+    )
 
 
 class _Feed:
@@ -72,12 +87,13 @@ class _Feed:
         self._k = k = outer_left.k
         self._sources, self._outer_left, self._whole = sources, outer_left, tile
         self._tile = replace(tile, outer=tile.outer // len(sources))
-        self._memory = k.shared(name, tile.dtype, stages * tile.elements)
+        self._memory = k.shared(name, tile.dtype, stages * tile.elements, align=128 if tile.is_swizzled else 16)
         self.is_direct = tile.goes_direct(k.machine.has_async_copy)
 
     def stage(self, index: Value | int) -> SharedMatrix:
         tile = self._whole
-        return SharedMatrix(self._memory + index * tile.elements, tile.pitch, tile.access.row_major)
+        kind = SwizzledMatrix if tile.is_swizzled else SharedMatrix
+        return kind(self._memory + index * tile.elements, tile.pitch, tile.access.row_major)
 
     def fetch(self, stage: Value | int, depth: Value, depth_left: Value) -> list[Callable[[], None]]:
         """Start reading the tile at `depth`, with zeros past the edges. The results finish the job."""
@@ -106,7 +122,7 @@ class _Feed:
         for first in range(0, tile.lines * tile.length, k.threads * tile.vector):
             down, across = divmod(first, tile.length)
             inside = has_work & (extent[0] - line > down) & (extent[1] - position > across)
-            origin, place = source.at(down, across), target.at(down, across).origin
+            origin, place = source.at(down, across), target.pointer(down * target.pitch + across)
             if self.is_direct:
                 with k.when(has_work):
                     k.machine.copy_async(place, origin, size, inside)
@@ -126,7 +142,7 @@ class _Feed:
         for first in k.range(k.thread * tile.vector, tile.lines * tile.length, k.threads * tile.vector):
             line, position = divmod(first, tile.length)
             run = source.at(line, position).load(tile.vector, where=(line < extent[0]) & (position < extent[1]))
-            target.at(line, position).origin.store(run, align=tile.vector * tile.dtype.size)
+            target.at(line, position).pointer().store(run, align=tile.vector * tile.dtype.size)
 
 
 class SharedRing:

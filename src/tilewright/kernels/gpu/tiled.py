@@ -13,7 +13,7 @@ from tilewright.kernels.gpu.pieces import PIECES
 from tilewright.kernels.gpu.recipe import Recipe, recipe_for, split_recipe, widened_recipe
 from tilewright.kernels.gpu.ring import SharedRing, operand_tiles
 from tilewright.kernels.gpu.staging import StagedSums, staged_bytes
-from tilewright.kernels.gpu.wave import WaveSums
+from tilewright.kernels.gpu.wave import LaggingSums, WaveSums
 from tilewright.kernels.instance import Instance
 from tilewright.kernels.operands import Operands
 from tilewright.problem import Form, Gemm
@@ -35,6 +35,7 @@ class Config:
     stages: int
     bands: int  # the sums leave in this many turns, where shared memory cannot hold them all
     chiplets: int
+    lags: bool  # whether the waves multiply one instruction behind their reading
 
     @property
     def wave_tile(self) -> tuple[int, int, int]:
@@ -48,18 +49,19 @@ def tiled_gemm(k: Builder, form: Form, config: Config) -> None:
     work = Assignment(k, tile_m, tile_n // form.twins, config.chiplets)
     operands = Operands(k, form).product(work.product)
     k.machine.await_earlier_kernels(k)
-    sums = WaveSums(operands, (work.row, work.column), config.wave_tile, config.waves[:2], config.recipe)
+    kind = LaggingSums if config.lags else WaveSums
+    sums = kind(operands, (work.row, work.column), config.wave_tile, config.waves[:2], config.recipe)
     with k.shared_scope():
-        tiles = operand_tiles(form, config.recipe.instruction, config.tile)
+        tiles = operand_tiles(form, config.recipe.instruction, config.tile, k.machine.has_block_loads)
         ring = SharedRing(operands, work.row, work.column, tiles, config.stages)
         for a, b, start in ring.steps(*work.steps(operands.k, tile_k)):
             sums.multiply_add(a, b, start)
 
-    band_rows = tile_m // config.bands
+    fragments, band_rows = sums.finish(), tile_m // config.bands
     staged = StagedSums(k, form, band_rows, tile_n, planes=config.waves[2])
     for band in k.range(0, config.bands):
         with k.when(sums.row // band_rows == band):
-            staged.deposit(config.recipe.instruction.c, sums.fragments, sums.row % band_rows, sums.column, sums.plane)
+            staged.deposit(config.recipe.instruction.c, fragments, sums.row % band_rows, sums.column, sums.plane)
         staged.finish(operands, work, work.row + band * band_rows, work.tile * config.bands + band)
         if config.bands > 1:
             k.barrier()
@@ -155,7 +157,7 @@ def _fit(instance: Tiled, form: Form, chip: Gpu) -> _Fitted | str:
     if rows % mma.m or columns % mma.n or depth % recipe.depth:
         return f"a wave's {rows}x{columns}x{depth} part is not made of {mma.m}x{mma.n}x{recipe.depth} products"
 
-    tiles = operand_tiles(form, mma, tile)
+    tiles = operand_tiles(form, mma, tile, chip.block_loads)
     direct = [each.goes_direct(chip.async_copy) for each in tiles]
     copies = [each.copies_each(threads) for each in tiles]
     # Each copy keeps an address, and those that pass through registers keep their data as well.
@@ -188,8 +190,10 @@ def _fit(instance: Tiled, form: Form, chip: Gpu) -> _Fitted | str:
     fragment_bytes = waves * (rows + columns) * depth * operand.size * (1 if mma.on_matrix_unit else 3)
     widens = any(each.dtype.plain.part is not wanted for each, wanted in zip(tiles, mma.operands, strict=True))
     converting = waves * held * parts * depth // mma.k * (_SPLITTING if recipe.splits else _WIDENING * widens)
+    is_plain = not (recipe.run or form.is_scaled or widens or operand.is_complex)
+    lags = is_plain and all(direct) and sums >= _MAX_REGISTERS // 2
     return _Fitted(
-        Config(tile, instance.waves, recipe, stages, bands, chip.chiplets),
+        Config(tile, instance.waves, recipe, stages, bands, chip.chiplets, lags),
         cost.Step(
             math_cycles=prod(tile) * recipe.cycles,
             shared_lines=(fragment_bytes + stage_bytes) / cost.LINE_BYTES,

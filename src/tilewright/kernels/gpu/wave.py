@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from operator import or_
 
-from tilewright.arrays.dtypes import DType, e2m1x2
+from tilewright.arrays.dtypes import DType, e2m1x2, u32
 from tilewright.builder import LaneLayout, Value, complex_numbers
 from tilewright.builder.conversions import unpack
 from tilewright.builder.fragments import Place
@@ -16,6 +16,7 @@ from tilewright.kernels.tensor import Tensor
 
 Pieces = list[Value]  # of one real fragment; a single one unless it is split
 Parts = list[Pieces]  # of one fragment: real, and perhaps imaginary
+Steps = Sequence[tuple[list[Parts], list[Parts]]]  # the wave's fragments of a and b, for each instruction along K
 
 
 class _Side:
@@ -102,7 +103,10 @@ class WaveSums:
             (read(self._a, a, mma.a, mma.operands[0], each), read(self._b, b, mma.b.transposed, mma.operands[1], each))
             for each in range(depth, depth + recipe.depth, mma.k)
         ]
-        self._add(steps, [(0, 0)], start + depth)
+        self._take(steps, start + depth)
+
+    def _take(self, steps: Steps, depth: Value) -> None:
+        self._add(steps, [(0, 0)], depth)
 
     def _split_run(self, a: SharedMatrix, b: SharedMatrix, depth: int) -> None:
         k, mma, dtype, missed = self._k, self._mma, self._dtype, list[Value]()
@@ -137,9 +141,7 @@ class WaveSums:
             lambda: self._add([(lefts, rights)], pieces.PRODUCTS, None),
         )
 
-    def _add(
-        self, steps: Sequence[tuple[list[Parts], list[Parts]]], products: Sequence[Place], depth: Value | None
-    ) -> None:
+    def _add(self, steps: Steps, products: Sequence[Place], depth: Value | None) -> None:
         k, mma, apart = self._k, self._mma, self._recipe.run > 0
         # In the layout of the sums, the scales of a repeat along each row, and those of b down each column.
         row_scales, column_scales = (
@@ -169,9 +171,43 @@ class WaveSums:
             return [mma(a[0], b[0], sums[0])]
         return [mma(a[1], -b[1], mma(a[0], b[0], sums[0])), mma(a[1], b[0], mma(a[0], b[1], sums[1]))]
 
-    @property
-    def fragments(self) -> dict[Place, Value]:
+    def finish(self) -> dict[Place, Value]:
+        """The fragments of sums, by their corners."""
         return {corner: held.value for corner, held in self._sums.items()}
+
+
+class LaggingSums(WaveSums):
+    """It multiplies the fragments that it read before, so that the matrix unit has work just after a barrier.
+
+    For plain real products, where waves are too few to cover each other's wait for a step's first fragments.
+    """
+
+    def __init__(
+        self, operands: Operands, corner: tuple[Value, Value], shape: tuple[int, int, int], waves: Place, recipe: Recipe
+    ) -> None:
+        super().__init__(operands, corner, shape, waves, recipe)
+        k, mma = self._k, self._mma
+        self._behind = [
+            [k.variable(k.constant(0, u32, len(layout.registers) * dtype.size // 4)) for _ in side.rows]
+            for side, layout, dtype in zip((self._a, self._b), (mma.a, mma.b), mma.operands, strict=True)
+        ]
+
+    def _take(self, steps: Steps, depth: Value) -> None:
+        self._catch_up()
+        for side, fragments in zip(self._behind, *steps, strict=True):
+            for held, ((fragment,),) in zip(side, fragments, strict=True):
+                held.value = fragment.bitcast(u32)
+
+    def _catch_up(self) -> None:
+        lefts, rights = (
+            [[[held.value.bitcast(dtype)]] for held in side]
+            for side, dtype in zip(self._behind, self._mma.operands, strict=True)
+        )
+        self._add([(lefts, rights)], [(0, 0)], None)
+
+    def finish(self) -> dict[Place, Value]:
+        self._catch_up()
+        return super().finish()
 
 
 def _parts(value: Value) -> list[Value]:
@@ -179,4 +215,4 @@ def _parts(value: Value) -> list[Value]:
 
 
 def _reader(column: SharedMatrix, dtype: DType) -> Callable[[int], Value]:
-    return cache(lambda row: column.at(row, 0).origin.load().to(dtype))
+    return cache(lambda row: column.at(row, 0).pointer().load().to(dtype))
