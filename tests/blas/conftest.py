@@ -1,4 +1,5 @@
 import pytest
+from small_tiles import small_tiles  # noqa: F401, a fixture
 
 from tilewright.blas import dispatch
 

@@ -11,6 +11,7 @@ from tilewright import blas
 from blas.calls import FUNCTIONS, MIXES, MODES, Call, c64, c128, get, handle_for, i32, put, sampled
 from support import CUPY_GPU, TORCH_GPU, assert_product, f16, f32, f64, normal, on
 
+SMALL_TILES = pytest.mark.usefixtures("small_tiles")
 EVERYWHERE = on("cpu", TORCH_GPU, CUPY_GPU)
 
 
@@ -39,11 +40,13 @@ def test_a_deep_product_repeats_its_bits(backend, function):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("alpha", "beta"), [(nan, -0.75), (1.5, nan), (nan, nan)])
 @pytest.mark.parametrize("function", ["gemm", "gemm_batched_ex"])
+@SMALL_TILES
 def test_a_zero_scalar_keeps_nan_out(backend, function, alpha, beta, mode):
     Call(backend, function, mode=mode, alpha=alpha, beta=beta).run().check()
 
 
 @sampled("dtype", [f16, f64, c64, c128], cpu=[f16, c64], simulated=[f32])
+@SMALL_TILES
 def test_zeros_on_the_device_keep_nan_out_in_every_type(backend, dtype):
     for alpha, beta in ((nan, 2), (2, nan), (nan, nan)):
         Call(backend, "gemm", mode="device", types=[dtype] * 3, alpha=alpha, beta=beta).run().check()
@@ -51,6 +54,7 @@ def test_zeros_on_the_device_keep_nan_out_in_every_type(backend, dtype):
 
 @on("cpu", TORCH_GPU)
 @pytest.mark.parametrize("mode", MODES)
+@SMALL_TILES
 def test_nan_gets_through_any_other_scalar(backend, mode):
     for alpha, beta in ((nan, 2), (2, nan)):
         call = Call(backend, "gemm", mode=mode, alpha=alpha, beta=beta)
@@ -61,23 +65,27 @@ def test_nan_gets_through_any_other_scalar(backend, mode):
 @on("cpu", TORCH_GPU)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("types", MIXES, ids=lambda types: "-".join(each.__name__ for each in types))
+@SMALL_TILES
 def test_each_mix_of_types(backend, types, mode):
     Call(backend, "gemm_strided_batched_ex", mode=mode, types=types, **scalars(types[2])).run().check()
 
 
 @on("cpu", TORCH_GPU)
 @pytest.mark.parametrize(("letter", "dtype"), list(zip("hsdcz", (f16, f32, f64, c64, c128), strict=True)))
+@SMALL_TILES
 def test_a_function_names_its_type_or_takes_it_from_the_arrays(backend, letter, dtype):
     for function, prefix in itertools.product(("gemm", "gemm_strided_batched"), (letter, "")):
         Call(backend, function, letter=prefix, types=[dtype] * 3, **scalars(dtype)).run().check()
 
 
 @sampled("trans", list(map("".join, itertools.product("NTC", repeat=2))), cpu=["CT"], simulated=["NC"])
+@SMALL_TILES
 def test_each_pair_of_operations(backend, trans):
     Call(backend, "gemm", trans=trans, types=[c64] * 3, **scalars(c64)).run().check()
 
 
 @on("cpu", TORCH_GPU)
+@SMALL_TILES
 def test_operations_may_be_numbers_or_names_and_conjugating_a_real_type_does_nothing(backend):
     call = Call(backend, "gemm", trans="TT")
     for spelling in ("t", 112, "C", 113, blas.Operation.transpose, "rocblas_operation_conjugate_transpose"):
@@ -114,6 +122,7 @@ def test_a_stride_of_zero_shares_a_factor(backend, name):
 
 
 @on("cpu", TORCH_GPU)
+@SMALL_TILES
 def test_c_may_overlap_a_factor(backend):
     square = normal((20, 20), f32)
     memory = put(backend, square.ravel())
@@ -129,6 +138,7 @@ def test_ex_functions_take_raw_bytes(backend):
 
 
 @on("cpu", TORCH_GPU)
+@SMALL_TILES
 def test_a_scalar_is_rounded_to_the_compute_type(backend):
     call = Call(backend, "gemm_strided_batched", types=[f16] * 3, alpha=float(f16(0.1)), beta=-2)
     assert call.run(alpha=0.1).check().d.now.tobytes() == call.reset().run().d.now.tobytes()

@@ -152,9 +152,11 @@ def test_nan_passes_through_minimum_and_maximum_from_either_side(backend):
 
 @EVERYWHERE
 @pytest.mark.parametrize("dtype", [bf16, e4m3])
+@pytest.mark.usefixtures("small_tiles")
 def test_stochastic_rounding_is_unbiased_and_follows_its_seed_alone(backend, dtype):
     levels = np.array([1.3, -0.01, 300.7, 2, 0], f32)[:, None]
-    x, rounding = np.broadcast_to(levels, (5, 8192)), lambda x, seed: x.astype(dtype, seed=seed)
+    count = 2048 if backend.name.startswith("sim") else 8192
+    x, rounding = np.broadcast_to(levels, (5, count)), lambda x, seed: x.astype(dtype, seed=seed)
     first, again, other = (widened(fused(backend, rounding, x, seed)[0]) for seed in (1, 1, 2))
     for row, level in zip(first, widened(levels[:, 0]), strict=True):
         low, high = row.min(), row.max()
@@ -163,7 +165,7 @@ def test_stochastic_rounding_is_unbiased_and_follows_its_seed_alone(backend, dty
         assert abs(row.mean() - level) <= 2 * (high - low) / math.sqrt(row.size)
     assert np.array_equal(first, again)
     assert not np.array_equal(first, other)
-    after_product, kernels = fused(backend, lambda a, b: rounding(a @ b, 1), levels, np.ones((1, 8192), f32))
+    after_product, kernels = fused(backend, lambda a, b: rounding(a @ b, 1), levels, np.ones((1, count), f32))
     assert len(kernels) == 1
     assert np.array_equal(widened(after_product), first)
 

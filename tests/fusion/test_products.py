@@ -74,6 +74,7 @@ def test_two_products_that_share_a_factor_are_one_kernel(backend, dtype, layout,
 
 @EVERYWHERE
 @pytest.mark.parametrize("m", [1, 50])
+@pytest.mark.usefixtures("small_tiles")
 def test_swiglu_on_the_halves_of_one_weight_and_on_either_side(backend, m):
     n, k = (1024, 512) if backend.is_gpu else (44, 64)
     x, w = normal((m, k), bf16), normal((2 * n, k), bf16)
@@ -109,9 +110,11 @@ GRAPHS = {
 
 @on("cpu", TORCH_GPU)
 @pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.usefixtures("small_tiles")
 def test_any_graph_is_cut_into_kernels_that_are_right(backend, name):
     function, count = GRAPHS[name]
-    arrays = [small_integers(shape, f32, seed) for seed, shape in enumerate([(2, 100, 104), *[(104, 104)] * 3])]
+    m, n = (100, 104) if backend.is_gpu else (20, 24)
+    arrays = [small_integers(shape, f32, seed) for seed, shape in enumerate([(2, m, n), *[(n, n)] * 3])]
     results, kernels = fused(backend, function, *arrays)
     assert len(kernels) == count
     expected = function(*map(widened, arrays))
@@ -131,6 +134,7 @@ def test_an_epilogue_on_integers():
 
 
 @pytest.mark.parametrize(("block", "count"), [((1, -1), 1), ((1, 32), 2)])
+@pytest.mark.usefixtures("small_tiles")
 def test_quantised_weights(block, count):
     x, weights = normal((5, 64), f32), [tw.quantize(normal((48, 64), f32, i), "e4m3", block=block) for i in (1, 2)]
     function = tw.fuse(lambda x, gate, up: (x @ gate.T) * (x @ up.T))

@@ -9,9 +9,11 @@ import pytest
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.products import log
 
-from support import bf16, f16, f32, normal, run_python
+from support import bf16, f16, f32, normal
 
+pytestmark = pytest.mark.usefixtures("small_tiles")
 X = normal((3, 4), f32)
 
 
@@ -159,6 +161,9 @@ def test_torch_tensors_and_functions():
         tw.fuse(function)(x.clone().requires_grad_())
     with pytest.raises(TypeError, match="x is a sparse"):
         tw.fuse(function)(x.to_sparse())
+    for unlike_ours in (lambda x: torch.add(x, x, alpha=0), lambda x: torch.relu_(x)):
+        with pytest.raises(TypeError, match=r"no options|no operation 'relu_'"):
+            tw.fuse(unlike_ours)(x)
     with pytest.raises(TypeError, match="y is a NumPy array but x is a torch one"):
         tw.fuse(lambda x, y: x + y)(x, X)
     warm, x = tw.fuse(function), x.clone()
@@ -184,7 +189,8 @@ def test_jax_arrays_and_captured_graphs():
     np.testing.assert_array_equal(result.cpu(), np.maximum(x @ w, 0) @ w.T + 1)
 
 
-def test_products_are_logged(tmp_path, monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_LOG", str(tmp_path / "log"))
-    run_python("import numpy as np, tilewright as tw; tw.fuse(lambda x: x @ x.T + 1)(np.ones((3, 4), 'f'))")
-    assert " -m 3 -n 3 -k 4 " in (tmp_path / "log").read_text()
+def test_products_are_logged(monkeypatch):
+    monkeypatch.setattr(log, "PATH", "log")
+    monkeypatch.setattr(log, "write", (lines := []).append)
+    tw.fuse(lambda x: x @ x.T + 1)(X)
+    assert [" -m 3 -n 3 -k 4 " in line for line in lines] == [True]

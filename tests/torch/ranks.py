@@ -13,6 +13,7 @@ from functools import partial
 
 import torch
 import torch._dynamo  # which each rank would otherwise import for itself
+from small_tiles import on_small_tiles
 from torch import distributed
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -75,6 +76,7 @@ def check_tensor_parallel_layers(mesh):
     assert_close([grad_x, *(each.full_tensor() for each in others)], expected)
 
 
+@on_small_tiles()
 def run(rank, store):
     distributed.init_process_group("gloo", f"file://{store}", timedelta(seconds=100), world_size=2, rank=rank)
     mesh = init_device_mesh("cpu", (2,))

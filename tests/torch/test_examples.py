@@ -14,6 +14,7 @@ def run(name, arguments):
         return runpy.run_path(EXAMPLES / name)["main"](arguments.split())
 
 
+@pytest.mark.usefixtures("small_tiles")
 def test_the_dlrm_learns_as_its_twin_does():
     curves = run("dlrm.py", "--batch 128 --dim 32 --width 64 --rounds 5")
     assert curves["tilewright"] == pytest.approx(curves["torch"], abs=2e-3)

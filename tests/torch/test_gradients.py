@@ -10,6 +10,7 @@ import tilewright as tw
 
 from twins import ACTIVATIONS, drawn, plain_interaction, plain_product, with_gradients
 
+pytestmark = pytest.mark.usefixtures("small_tiles")
 THOROUGH = {"check_forward_ad": True, "check_batched_grad": True, "fast_mode": True}
 
 

@@ -11,6 +11,8 @@ import tilewright as tw
 
 from twins import ACTIVATIONS, drawn, plain_interaction
 
+pytestmark = pytest.mark.usefixtures("small_tiles")
+
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_linear_loads_torchs_weights_and_gives_its_results(activation):

@@ -14,6 +14,7 @@ from tilewright.torch import _choice, _interaction, _matmul
 
 from twins import drawn, plain_interaction, plain_product, with_gradients
 
+pytestmark = pytest.mark.usefixtures("small_tiles")
 OPS = torch.ops.tilewright
 SHAPES = (6, 5), (5, 4), (4,), (6, 3, 4)
 

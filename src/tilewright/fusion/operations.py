@@ -86,7 +86,7 @@ def _define(
     name = names.split()[0]
 
     def traced(*operands: object, **options: object) -> Traced:
-        if len(operands) != count or any(options.values()):
+        if len(operands) != count or any(each is not None and each is not False for each in options.values()):
             raise TraceError(f"{name} takes {count} operand{'s' * (count > 1)} here, and no options")
         values = _traced(name, operands)
         typed = common([each.typed for each in values], REAL if as_floats else BOOL)

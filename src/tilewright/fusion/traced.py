@@ -69,7 +69,7 @@ class Traced:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: object, operands: Any = (), options: Any = None) -> Traced:
-        return operation(function.__name__.strip("_"), *operands, **options or {})
+        return operation(function.__name__.removeprefix("__").removesuffix("__"), *operands, **options or {})
 
     def __getattr__(self, name: str) -> Callable[..., Traced]:
         if name not in OPERATIONS:

@@ -1,0 +1,1 @@
+from small_tiles import small_tiles  # noqa: F401, a fixture
