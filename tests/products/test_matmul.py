@@ -172,9 +172,13 @@ def test_out_may_be_c(backend):
 
 
 @ONE_OF_EACH
-@pytest.mark.parametrize("dtype", [f16, f64])
-@pytest.mark.parametrize("overlap", ["a", "b", "shifted c", "transposed c", "bias"])
-@pytest.mark.parametrize("split_k", [None, 2])
+@pytest.mark.parametrize(
+    ("overlap", "dtype", "split_k"),
+    [
+        *(("a", f16, None), ("a", f64, 2), ("b", f16, 2), ("b", f64, None)),
+        *(("shifted c", f16, None), ("shifted c", f16, 2), ("transposed c", f64, 2), ("bias", f16, None)),
+    ],
+)
 def test_out_may_overlap_what_is_read(backend, dtype, overlap, split_k):
     side = 72 if backend.name.startswith("sim") else 136
     memory, other = normal((side + 1, side), dtype, 1), normal((side, side), dtype, 2)

@@ -26,6 +26,12 @@ class Encoding(NamedTuple):
     block: Block | None  # None if one scale serves the whole array
     packing: Block  # the values in one element of the data
 
+    @property
+    def scale_block(self) -> Block:
+        """The block by which a kernel indexes the scales. Along a WHOLE side their stride is zero, so 1 will do."""
+        rows, columns = (1 if side == WHOLE else side for side in self.block or (1, 1))
+        return rows, columns
+
     def fits(self, shape: tuple[int, ...], given: tuple[int, ...]) -> bool:
         """Whether values of that shape can have scales of the `given` one, whose batch axes may broadcast."""
         wanted = scale_shape(shape, self.block)

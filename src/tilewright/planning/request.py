@@ -10,7 +10,7 @@ from operator import mul
 from typing import NamedTuple
 
 from tilewright.arrays.dtypes import FACTOR_TYPES, RESULT_TYPES, DType, as_dtype, i8, i32, i64, result_type
-from tilewright.arrays.scaled import WHOLE, Encoding
+from tilewright.arrays.scaled import Encoding
 from tilewright.arrays.view import View
 from tilewright.graph.activations import ACTIVATIONS
 from tilewright.graph.expression import Constant, Expression, Gated, Input, Product, Scalar, apply
@@ -181,8 +181,7 @@ class Request:
         factor = factor.broadcast((*self._batch, *factor.shape[-2:]))
         if scaling is not None:
             encoding, scale = scaling.encoding, Matrix.of(f"{slot}.scale", scaling.scale)
-            rows, columns = (1 if side == WHOLE else side for side in encoding.block or (1, 1))
-            scale = replace(scale.broadcast(factor.shape), dtype=encoding.scale_dtype, block=(rows, columns))
+            scale = replace(scale.broadcast(factor.shape), dtype=encoding.scale_dtype, block=encoding.scale_block)
             factor = replace(factor, block=encoding.packing, scale=scale)
         return factor.transposed if slot == "b" and len(view.shape) == 1 else factor
 

@@ -83,7 +83,7 @@ class Call:
 
 def as_number(given: Any) -> complex | None:
     """The value of a number, or of an array without dimensions in host memory; None for anything else."""
-    if type(given) in LIBRARY_OF_TYPE and getattr(given, "ndim", 0):  # the usual case, and the checks below are slow
+    if type(given) in LIBRARY_OF_TYPE and getattr(given, "ndim", None):  # the usual case; the rest is slow
         return None
     on_host = type(given) is np.ndarray or (getattr(given, "is_cpu", False) and not given.requires_grad)
     is_single = on_host and given.ndim == 0 and not library_of(given, "a scalar").loss_in_reading(given)

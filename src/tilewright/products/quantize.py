@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.arrays.dtypes import BYTE_TYPES, DType, as_dtype, bf16, e2m1, e2m1x2, e8m0, f16, f32, f64, u8
 from tilewright.arrays.libraries import Library
-from tilewright.arrays.scaled import WHOLE, Block, Encoding, ScaledArray, as_block, scale_shape, swapped, unpacked_shape
+from tilewright.arrays.scaled import Block, Encoding, ScaledArray, as_block, scale_shape, swapped, unpacked_shape
 from tilewright.arrays.view import View
 from tilewright.kernels.quantize import dequantizing, quantizing
 from tilewright.matrix import Matrix
@@ -138,8 +138,7 @@ def _codes(data: View, scale: View, encoding: Encoding) -> Matrix:
     codes = _matrix("data", data)
     shape = unpacked_shape(codes.shape, encoding.packing)
     scales = _matrix("scale", scale)
-    # Along a WHOLE side the stride is zero, so any block will do. The sizes are those of all that the scales cover.
-    rows, columns = (1 if side == WHOLE else side for side in encoding.block or (1, 1))
-    covered = (*shape[:-2], scales.shape[-2] * rows, scales.shape[-1] * columns)
+    rows, columns = encoding.scale_block
+    covered = (*shape[:-2], scales.shape[-2] * rows, scales.shape[-1] * columns)  # by all the scales
     scales = replace(scales.broadcast(covered), dtype=encoding.scale_dtype, block=(rows, columns))
     return replace(codes, dtype=encoding.dtype, shape=shape, block=encoding.packing, scale=scales)

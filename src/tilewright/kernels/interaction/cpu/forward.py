@@ -70,8 +70,8 @@ def interaction(k: Builder, cut: Forward) -> None:
         _pack(cut, sample, top, lines)
         with k.when(top == 0):
             copy(sample["out"], sample["dense"], form.dim, cut.lanes)
-            for place in k.range(0, form.padding):
-                out.at(0, pairs.count + place).store(0)
+            for extra in k.range(0, form.padding):
+                out.at(0, pairs.count + extra).store(0)
         for left in k.range(top, form.features, span) if pairs.upper else k.range(0, top + 1, span):
             if cut.places > 1:
                 _pack(cut, sample, left, partners)

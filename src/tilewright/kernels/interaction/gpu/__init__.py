@@ -23,6 +23,7 @@ from tilewright.targets.launch import Kernel, Launch
 _MOST_BLOCKS = 4  # along the side of a panel
 _TEAM_BYTES = 56 << 10  # of shared memory, at most: it fits every chip, and leaves room for others on NVIDIA's
 _WAVE_BYTES = 18 << 10  # and for each wave, so that enough of them are resident to fill the arithmetic units
+_GROUP_WAVES, _GROUP_BYTES = 4, 20 << 10  # small samples share a workgroup, up to these waves and shared memory
 _SHARED_RATE = 128  # bytes a cycle
 _SPLIT_CYCLES = 8 / 128  # of a unit, for each element: eight instructions, of 128 lanes a cycle
 
@@ -31,10 +32,7 @@ _Cut = TypeVar("_Cut", Forward, Backward)
 
 @dataclass(frozen=True)
 class Fragments(Tiled[Gpu]):
-    group_waves: int = 4  # small samples share a workgroup, up to this many waves
-    group_bytes: int = 20 << 10  # and this much shared memory
-
-    def recipe(self, form: Form, chip: Gpu, is_backward: bool) -> Recipe:
+    def _recipe(self, form: Form, chip: Gpu, is_backward: bool) -> Recipe:
         wide = chip.instruction_for(f64)
         if form.dtype is f32 and is_backward and wide and chip.hopper:
             return Recipe(wide, f64)  # each fragment meets few others, so splitting it would cost more than it saves
@@ -42,10 +40,6 @@ class Fragments(Tiled[Gpu]):
             return Recipe(on_pieces, f32, on_pieces.k, splits=True)
         plain = fma_instruction(form.accumulator, chip.wave_size, 4, chip.fma_rate)
         return Recipe(chip.instruction_for(form.dtype) or plain, form.dtype)
-
-    def registers(self, cut: Forward | Backward) -> int:
-        """That a work-item needs."""
-        return 64 if cut.form.dtype.is_narrow else 128
 
     def refusal(self, problem: Interaction, chip: Gpu) -> str | None:
         if problem.batch * self._cut(problem, chip).places > MAX_SIZE:
@@ -62,11 +56,10 @@ class Fragments(Tiled[Gpu]):
 
     def launch(self, problem: Interaction, chip: Gpu) -> Launch:
         cut = self._cut(problem, chip)
-        teams = max(min(self.group_waves // cut.waves, self.group_bytes // cut.shared_bytes), 1)
+        teams = max(min(_GROUP_WAVES // cut.waves, _GROUP_BYTES // cut.shared_bytes), 1)
         threads = teams * cut.waves * chip.wave_size
-        resident = min(
-            chip.shared_bytes // (teams * cut.shared_bytes), chip.registers // (threads * self.registers(cut))
-        )
+        registers = 64 if cut.form.dtype.is_narrow else 128  # of a work-item
+        resident = min(chip.shared_bytes // (teams * cut.shared_bytes), chip.registers // (threads * registers))
         staffing = Staffing(cut.waves, teams, cut.places, min(max(resident, 1), 16))
         kernel = Kernel(interaction_backward if problem.is_backward else interaction, (cut, staffing), threads)
         return Launch(kernel, ceil_div(problem.batch, teams) * cut.places, problem.arguments)
@@ -74,7 +67,7 @@ class Fragments(Tiled[Gpu]):
     def _cut(self, problem: Interaction, chip: Gpu) -> Forward | Backward:
         form = problem.form(aligned=True)
         return (self._backward if problem.is_backward else self._forward)(
-            form, self.recipe(form, chip, problem.is_backward)
+            form, self._recipe(form, chip, problem.is_backward)
         )
 
     def _forward(self, form: Form, recipe: Recipe) -> Forward:
