@@ -41,6 +41,8 @@ class Status(_Named):
 class BlasError(RuntimeError):
     """A call failed. `status` is what rocBLAS would return."""
 
+    status: Status
+
     def __init__(self, status: Status, message: str) -> None:
         super().__init__(status, message)
         self.status = status

@@ -156,7 +156,7 @@ for _name in ("gelu", "gelu_tanh", "silu", "sigmoid"):
 
 
 def power(x: Any, y: Any) -> Traced:
-    """Small whole powers that are written out are exact products, and keep an integer's type."""
+    """x to the power y. Small whole powers that are written out are plain products, and keep an integer's type."""
     if isinstance(x, Traced) and type(y) in (int, float) and y in (0.5, -0.5):
         return OPERATIONS["sqrt"](x) if y > 0 else 1 / OPERATIONS["sqrt"](x)
     if not (isinstance(x, Traced) and type(y) is int and 0 < abs(y) <= _LARGEST_UNROLLED_POWER):
@@ -171,6 +171,7 @@ def _truth(value: Traced) -> Expression:
 
 
 def where(condition: Any, a: Any, b: Any) -> Traced:
+    """`a` where the condition holds, and `b` elsewhere. Both are computed."""
     test, *choices = values = _traced("where", (condition, a, b))
     typed = common([each.typed for each in choices])
     expression = apply("select", _truth(test), *(_as(each, typed.dtype) for each in choices))
@@ -178,11 +179,13 @@ def where(condition: Any, a: Any, b: Any) -> Traced:
 
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Traced:
+    """x held between two bounds, of which either may be left out."""
     x = x if min is None else OPERATIONS["maximum"](x, min)
     return OPERATIONS["positive"](x) if max is None else OPERATIONS["minimum"](x, max)
 
 
 def astype(x: Any, dtype: Any, *, seed: Any = None) -> Traced:
+    """x rounded to another type: with a `seed`, to a narrow float at random."""
     (value,), target = _traced("astype", (x,)), as_dtype(dtype, "dtype", ELEMENT_TYPES)
     if value.typed.dtype.is_complex and not target.is_complex:
         raise TraceError(f"astype would drop the imaginary parts: {target.long_name} cannot hold them")

@@ -25,6 +25,14 @@ from tilewright.ir._values import Operand, Value, Variable, multiple_of, operand
 class Builder:
     """Emits the kernel that every work-item of every workgroup runs."""
 
+    threads: int  # in a workgroup
+    wave_size: int
+    thread: Value  # this work-item's number in its workgroup
+    lane: Value  # and in its wave
+    wave: Value  # that wave's number in the workgroup
+    group: Value  # this workgroup's number in the launch
+    groups: Value  # in the launch
+
     def __init__(self, trace: Trace, thread: builder.Value) -> None:
         k, size = trace.k, trace.k.machine.wave_size
         self._trace = trace

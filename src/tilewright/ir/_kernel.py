@@ -31,10 +31,12 @@ _assembling_target = cache(assembling_target)
 class Compiled:
     """A kernel, compiled for one target and for arrays of one form."""
 
+    target: str
+    shared_bytes: int  # that a workgroup takes
+
     def __init__(self, target: Target, traced: Traced) -> None:
         self._target, self._traced = target, traced
-        self.target = target.name
-        self.shared_bytes = traced.program.shared_bytes  # that a workgroup takes
+        self.target, self.shared_bytes = target.name, traced.program.shared_bytes
 
     def assembly(self) -> str:
         """The target's assembly: PTX for NVIDIA's chips, and LLVM IR in the simulator."""
