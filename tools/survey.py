@@ -27,7 +27,7 @@ from tilewright.bench.case import Case
 from tilewright.bench.devices import default_target, open_rig
 from tilewright.bench.workload import Workload
 from tilewright.kernels import instances_for
-from tilewright.kernels.gpu.grid import Grid
+from tilewright.kernels.gpu.grid import MOST_WAITING, Grid
 from tilewright.planning.options import Options
 from tilewright.planning.request import SLOTS
 from tilewright.planning.routine import Routine
@@ -41,14 +41,14 @@ _BURST_SECONDS = 250e-6
 class Trial(NamedTuple):
     instance: str
     splits: int
-    peers: int | None  # the size of the teams, where it is not the model's
+    peers: int | None  # the size of the teams, where it is not the model's; 0 for teams of one that wait
 
 
 def in_teams_of(peers: int | None) -> AbstractContextManager[object]:
     def only(grid: Grid) -> list[Grid]:
-        return [replace(grid, peers=peers, parts=grid.splits // peers)]
+        return [replace(grid, peers=peers or 1, parts=grid.splits // (peers or 1), waits=peers == 0)]
 
-    return patch.object(Grid, "regroupings", only) if peers else nullcontext()
+    return patch.object(Grid, "regroupings", only) if peers is not None else nullcontext()
 
 
 def trials(case: Case, target: Target, math: str, slack: float, variants: int) -> Iterator[tuple[Trial, Schedule]]:
@@ -61,8 +61,8 @@ def trials(case: Case, target: Target, math: str, slack: float, variants: int) -
             continue
         instance, others = by_name[candidate.name], []
         for splits in instance.split_choices(problem, chip):
-            teams = [size for size in (1, 2, 3, 4, 6, 8) if splits % size == 0] if "sliced" in instance.name else [None]
-            for peers in teams:
+            teams = [size for size in (1, 2, 3, 4, 6, 8) if splits % size == 0] + [0] * (2 < splits <= MOST_WAITING)
+            for peers in teams if "sliced" in instance.name else [None]:
                 with in_teams_of(peers):
                     others.append((instance.seconds(problem, chip, splits), Trial(instance.name, splits, peers)))
         others = [trial for seconds, trial in sorted(others) if candidate.seconds < seconds < slack * pick.seconds]

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tilewright import torch as torch  # not in __all__, where `import *` would put it over PyTorch
     from tilewright.fusion.fused import fuse
     from tilewright.fusion.steps import Tiling
-    from tilewright.products.interaction import dot_interaction, dot_interaction_backward
+    from tilewright.products.interaction import dot_interaction, dot_interaction_backward, interaction_instances
     from tilewright.products.quantize import Quantized, quantize
 
 __version__ = "0.1.0"
@@ -26,6 +26,7 @@ __all__ = [
     "fuse",
     "get_num_threads",
     "instances",
+    "interaction_instances",
     "ir",
     "matmul",
     "ops",
@@ -39,7 +40,7 @@ _HOMES = {
     "fuse": "fusion.fused",
     "Tiling": "fusion.steps",
     **dict.fromkeys(("Quantized", "quantize"), "products.quantize"),
-    **dict.fromkeys(("dot_interaction", "dot_interaction_backward"), "products.interaction"),
+    **dict.fromkeys(("dot_interaction", "dot_interaction_backward", "interaction_instances"), "products.interaction"),
 }
 
 

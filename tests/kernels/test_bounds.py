@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from edges import families
 from numpy.lib.array_utils import byte_bounds
 
 import tilewright as tw
@@ -17,6 +16,7 @@ from tilewright.kernels import instances_for
 from tilewright.targets import running_target
 from tilewright.targets.simulator.memory import Region, SimulationError
 
+from edges import families
 from support import f16, f32
 
 TARGET = "sim:sm_80"

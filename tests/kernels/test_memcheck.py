@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from edges import families
 
 from tilewright.targets import GPUS, running_target
+
+from edges import families
 
 pytestmark = pytest.mark.gpu
 

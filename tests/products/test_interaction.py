@@ -289,9 +289,12 @@ def test_a_first_call_can_be_captured_and_a_chain_is_ordered():
         assert_forward(again.cpu().numpy(), gradients[0].cpu().numpy())
 
 
-def test_hopper_takes_the_larger_tile_for_dlrms_sizes():
-    request = InteractionRequest({"x": View.contiguous(as_dtype(f16, "x"), (4096, 27, 128))}, "lower", False, 1)
-    assert InteractionRoutine(request, None, running_target("sim:sm_90")).choice.name == "tile_32"
+def test_instances_are_listed_best_first():
+    x = np.ones((4096, 27, 128), f16)
+    assert [each.name for each in tw.interaction_instances(x, target="sim:sm_90")] == TILES[::-1]
+    listed = tw.interaction_instances(x[:2], grad=np.ones((2, 479), f16), all=True)
+    assert sorted(each.name for each in listed) == TILES
+    np.testing.assert_array_equal(tw.dot_interaction(x[:1], instance=listed[0], target="sim:gfx942")[0, 128:], 128)
 
 
 X, Y = np.ones((2, 3, 4), f32), np.ones((2, 7), f32)

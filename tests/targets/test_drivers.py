@@ -3,6 +3,7 @@
 import os
 import sys
 from enum import IntEnum
+from importlib import import_module
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -43,6 +44,13 @@ def test_a_missing_extra_is_named(monkeypatch, module, start, advice):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(DriverError, match=advice):
         start()
+
+
+def test_the_torch_face_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.delitem(sys.modules, "tilewright.torch", raising=False)
+    with pytest.raises(ModuleNotFoundError, match="the 'torch' extra: pip install torch"):
+        import_module("tilewright.torch")
 
 
 @pytest.mark.parametrize(

@@ -225,7 +225,7 @@ class Torch(Library):
 
     def keep_for(self, stream: Any, device: Device, arrays: Sequence[Any]) -> None:
         cuda = self._torch.cuda
-        if isinstance(stream, cuda.Stream):
+        if isinstance(stream, cuda.Stream) and not isinstance(stream, cuda.ExternalStream):
             for array in arrays:
                 array.record_stream(stream)
             return

@@ -22,12 +22,13 @@ from tilewright.products.dispatch import ON_NEW_THREAD_COUNT, Key, remember
 
 _NUMBERS = (int, float, complex)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-_ALIVE: weakref.WeakSet[Fused] = weakref.WeakSet()
+_ALIVE: weakref.WeakValueDictionary[int, Fused] = weakref.WeakValueDictionary()
 
 
 def _forget() -> None:
-    for each in _ALIVE:
-        each._programs.clear()
+    for reference in _ALIVE.valuerefs():  # a list, so that other threads may go on making more
+        if (each := reference()) is not None:
+            each._programs.clear()
 
 
 ON_NEW_THREAD_COUNT.append(_forget)
@@ -42,7 +43,7 @@ class Fused:
         self._positional = [name for name, each in names.items() if each.kind in _POSITIONAL]
         self._programs: dict[Key, Program] = {}
         self._latest: Program | None = None
-        _ALIVE.add(self)
+        _ALIVE[id(self)] = self
         if unknown := [name for name in (settings.tiling.shared if settings.tiling else ()) if name not in names]:
             raise ValueError(f"tiling names {unknown[0]!r}, which is none of the arguments: {', '.join(names)}")
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from tilewright.arrays.dtypes import DType
 from tilewright.builder import Builder, Value
 from tilewright.builder.conversions import rounded
-from tilewright.graph.expression import Scalar
+from tilewright.graph.expression import Input, Scalar
 from tilewright.graph.lowering import lower
 from tilewright.kernels.leaves import Run, named_tensors, scalar, scalar_arguments
 from tilewright.kernels.tensor import Tensor, matrix_arguments
@@ -71,6 +71,12 @@ class Operands:
         one.a, one.out, *one.twins = (tensor.matrix(one.batch) for tensor in (self.a, self.out, *self.twins))
         one.b, one._inputs = one.twins[0], {name: tensor.matrix(one.batch) for name, tensor in self._inputs.items()}
         return one
+
+    @property
+    def epilogue_inputs(self) -> list[Tensor]:
+        """Those whose elements it reads."""
+        names = {node.name for node in self.form.epilogue.walk() if isinstance(node, Input)}
+        return [tensor for name, tensor in self._inputs.items() if name in names]
 
     def epilogue(self, sums: Value | Sequence[Value], row: Value, column: Value, *, inside: bool = False) -> Value:
         """The results for a run of a row's sums, or of each twin's. Unless it is `inside`, it may overhang `out`."""

@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from tilewright.arrays.libraries import Library
+from tilewright.arrays.libraries import DLPack, Library, common_library
 from tilewright.planning.interaction import InteractionRequest, InteractionRoutine
+from tilewright.planning.ranking import Candidate
+from tilewright.products.arguments import regular
 from tilewright.products.operation import Arrays, Operation, run
 from tilewright.targets.arguments import Values
 from tilewright.targets.target import Launcher
@@ -74,15 +76,37 @@ def dot_interaction_backward(
     return grad_x, grad_dense
 
 
+def interaction_instances(
+    x: Any,
+    sparse: Any = None,
+    *,
+    grad: Any = None,
+    all: bool = False,
+    order: str = "lower",
+    diagonal: bool = False,
+    pad_to: int = 1,
+    target: str | None = None,
+) -> list[Candidate]:
+    """As `instances`, for `dot_interaction` or, given `grad`, for `dot_interaction_backward`."""
+    arrays = {name: each for name, each in {"x": x, "sparse": sparse, "grad": grad}.items() if each is not None}
+    library = common_library(arrays)
+    taken = {
+        name: library.borrow(each, 0, name) if isinstance(library, DLPack) else regular(library, each, name, None)
+        for name, each in arrays.items()
+    }
+    candidates = _Interaction(library, taken, target, order, diagonal, pad_to, None).routine.candidates
+    return [each for each in candidates if all or each.supported]
+
+
 class _Interaction(Operation):
     def __init__(
         self, library: Library, arrays: Arrays, target: Any, order: Any, diagonal: Any, pad_to: Any, instance: Any
     ) -> None:
         super().__init__(library, arrays, target)
         request = InteractionRequest(self.views, order, diagonal, pad_to)
-        self._routine = InteractionRoutine(request, instance, self.target)
+        self.routine = InteractionRoutine(request, instance, self.target)
         missing = (view for name, view in request.results.items() if name not in arrays)
         self.allocators += (library.allocator(view, arrays["x"]) for view in missing)
 
     def launcher(self, given: Values | None) -> Launcher:
-        return self._routine.launcher if given is None else self._routine.launcher_for(given)
+        return self.routine.launcher if given is None else self.routine.launcher_for(given)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from tilewright.integers import ceil_div
 from tilewright.kernels.gpu.grid import Grid
-from tilewright.kernels.gpu.staging import loads_at_once
+from tilewright.kernels.gpu.staging import SHARED_OUT_LOADS, loads_at_once
+from tilewright.problem import Gemm
 from tilewright.targets.chips import Gpu
 
 LINE_BYTES = 128
@@ -46,6 +47,7 @@ class Work(NamedTuple):
     steps_in_flight: float
     l2_lines: float  # for the average unit
     memory_bytes: float
+    reread: float  # the share of those that other workgroups or clusters ask for as well
     units_used: float  # as a share of all
     store_lines: float  # for each tile, weighted by how hard they are to store
     stores_hidden: float = 0  # the tiles whose stores run beside another's steps
@@ -56,6 +58,9 @@ class Work(NamedTuple):
     part_lines: float = 0  # read from other teams
     part_trips: int = 0
     meets: bool = False  # whether teams meet in global memory
+    share_lines: float = 0  # read from other teams, where all wait and each adds up a share
+    share_trips: int = 0
+    waits: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,8 @@ class Rates:
     long_crowding: float
     step_norm: float
     norm: float
+    rereading: float = 0  # the share by which memory slows down when its lines go to both halves of L2
+    cluster_rereading: float = 0
     outside_line: float = 0
     copy_instruction: float = 0
     promotion: float = 0
@@ -92,61 +99,71 @@ class Rates:
     part_line: float = 0
     part_trip: float = 0
     meeting: float = 0
+    share_line: float = 0
+    share_trip: float = 0
+    rendezvous: float = 0
 
 
 PERSISTENT = Rates(
-    launch=2540,
-    round=102,
-    tile=27.7,
-    step=5.15,
-    math=0.864,
-    shared_line=1.08,
-    loaded_line=0.243,
-    requested_line=0.982,
-    latency=1670,
-    l2_line=2.18,
-    memory=1.01,
-    crowding=0.182,
-    store_line=4.14,
-    cluster=283,
-    step_norm=12.2,
-    norm=3.28,
-    outside_line=8.38,
-    promotion=30.8,
+    launch=2270,
+    round=120,
+    tile=37.2,
+    step=95.6,
+    math=0.705,
+    shared_line=1.02,
+    loaded_line=0.565,
+    requested_line=0.738,
+    latency=1790,
+    l2_line=2.19,
+    memory=1.02,
+    crowding=0.209,
+    store_line=4.3,
+    cluster=77.6,
+    long_math=0.844,
+    long_crowding=0.078,
+    step_norm=15.3,
+    norm=3.7,
+    rereading=0.19,
+    cluster_rereading=0.569,
+    outside_line=13.6,
+    promotion=33.8,
     lone_promotion=116,
     lone_fragment=0.2,
-    long_math=0.945,
-    long_crowding=0.0902,
 )
 SLICED = Rates(
-    launch=2950,
-    round=1980,
-    tile=14.5,
-    step=10.1,
-    math=0.839,
-    shared_line=0.445,
-    loaded_line=0.536,
-    requested_line=0.473,
-    latency=878,
-    l2_line=2.06,
-    memory=0.993,
-    crowding=0.684,
-    store_line=7.6,
-    cluster=25.6,
-    step_norm=11,
-    norm=2.8,
-    outside_line=4.84,
-    promotion=34.9,
-    lone_promotion=93.8,
-    lone_fragment=0.488,
-    long_math=0.879,
-    long_crowding=0.172,
-    head_start=383,
-    team_line=12.4,
-    team_trip=452,
-    part_line=4.7,
-    part_trip=714,
-    meeting=1040,
+    launch=3130,
+    round=3240,
+    tile=12.2,
+    step=12.8,
+    math=0.767,
+    shared_line=0.463,
+    loaded_line=0.701,
+    requested_line=0.586,
+    latency=1060,
+    l2_line=1.55,
+    memory=1.02,
+    crowding=0.611,
+    store_line=3.07,
+    cluster=18.9,
+    long_math=0.811,
+    long_crowding=0.168,
+    step_norm=7.31,
+    norm=3.41,
+    rereading=0.311,
+    cluster_rereading=0.187,
+    outside_line=2.17,
+    promotion=44.2,
+    lone_promotion=98.1,
+    lone_fragment=0.484,
+    head_start=497,
+    team_line=15.5,
+    team_trip=548,
+    part_line=2.9,
+    part_trip=1040,
+    meeting=773,
+    share_line=6.87,
+    share_trip=412,
+    rendezvous=2010,
 )
 TILED = Rates(
     launch=4200,
@@ -204,7 +221,8 @@ def seconds(work: Work, rates: Rates, chip: Gpu) -> float:
     storing = work.store_lines * rates.store_line
     exposed = (work.tiles - work.stores_hidden - 1) * storing
     stepping = work.tiles * (work.steps * one_step + rates.tile) * (1 + crowding * work.units_used) + exposed
-    memory = work.memory_bytes / chip.bandwidth * chip.clock * rates.memory
+    rereading = work.reread * (rates.rereading + work.cluster * rates.cluster_rereading)
+    memory = work.memory_bytes / chip.bandwidth * chip.clock * (rates.memory + rereading)
     body = _slowest(rates.norm, stepping, work.l2_lines * rates.l2_line, memory, work.stores_hidden * storing)
     adding = (
         work.team_lines * rates.team_line
@@ -212,6 +230,9 @@ def seconds(work: Work, rates: Rates, chip: Gpu) -> float:
         + work.part_lines * rates.part_line
         + work.part_trips * rates.part_trip
         + work.meets * rates.meeting
+        + work.share_lines * rates.share_line
+        + work.share_trips * rates.share_trip
+        + work.waits * rates.rendezvous
     )
     starting = (
         rates.launch
@@ -220,6 +241,12 @@ def seconds(work: Work, rates: Rates, chip: Gpu) -> float:
         - work.leaves_room * rates.head_start
     )
     return (starting + body + storing + adding) / chip.clock
+
+
+def reread(problem: Gemm, rows: int, columns: int) -> float:
+    """`Work.reread`, where a workgroup or cluster asks once for what so many rows and columns of `out` need."""
+    readers = (problem.a, ceil_div(problem.n, columns)), (problem.b, ceil_div(problem.m, rows))
+    return sum(factor.distinct_bytes * (1 - 1 / count) for factor, count in readers) / problem.bytes_moved
 
 
 def grid_work(grid: Grid, step: Step, steps_in_flight: float, threads: int, resident: int, loads: int = 16) -> Work:
@@ -232,6 +259,9 @@ def grid_work(grid: Grid, step: Step, steps_in_flight: float, threads: int, resi
     runs, slices = loads_at_once(dtype, grid.tile[0], grid.tile[1], threads)
     _, parts_at_once = loads_at_once(dtype, grid.tile[0], grid.tile[1], threads, loads)
     turns = ceil_div(rows * grid.tile[1] * dtype.size, 16 * threads * grid.peers * runs)
+    share_turns = ceil_div(rows * grid.tile[1] * dtype.size, 16 * threads * grid.splits)
+    teams, down = cluster // grid.peers, ceil_div(problem.m, grid.tile[0])
+    meets = grid.parts > 1 and not grid.waits
     return Work(
         step,
         grid.steps,
@@ -240,6 +270,7 @@ def grid_work(grid: Grid, step: Step, steps_in_flight: float, threads: int, resi
         steps_in_flight,
         l2_lines=grid.groups * grid.steps * step.requested_lines / chip.units,
         memory_bytes=problem.bytes_moved,
+        reread=reread(problem, grid.tile[0] * min(teams, down), grid.tile[1] * max(teams // down, 1)),
         units_used=min(grid.groups / chip.units, 1),
         store_lines=my_lines * 128 / threads * problem.epilogue_weight * (1 + (grid.parts > 1)),
         stores_hidden=tiles - rounds,
@@ -247,7 +278,10 @@ def grid_work(grid: Grid, step: Step, steps_in_flight: float, threads: int, resi
         leaves_room=2 * tiles <= resident,
         team_lines=tiles * my_lines * (grid.peers - 1),
         team_trips=rounds * turns * ceil_div(grid.peers, slices) * (grid.peers > 1),
-        part_lines=my_lines * grid.parts * (grid.parts > 1),
-        part_trips=turns * ceil_div(grid.parts, parts_at_once) * (grid.parts > 1),
-        meets=grid.parts > 1,
+        part_lines=my_lines * grid.parts * meets,
+        part_trips=turns * ceil_div(grid.parts, parts_at_once) * meets,
+        meets=meets,
+        share_lines=my_lines * grid.groups / chip.units * grid.waits,
+        share_trips=share_turns * ceil_div(grid.parts, SHARED_OUT_LOADS) * grid.waits,
+        waits=grid.waits,
     )

@@ -12,6 +12,8 @@ from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Argument, Kernel, Launch, Schedule
 
 MAX_SIZE = 2**31 - 2**16  # sizes and workgroup numbers are i32, with room to round them up to a tile
+MOST_WAITING, _RENDEZVOUS_COUNTERS = 56, 4  # a rendezvous has two 64-bit words, and in one a bit for each team
+PATIENCE = 64  # the looks that a team takes for the others, each a trip to L2
 _BAND_ROWS = 2048  # of `out`
 _CHIPLET_BAND_ROWS = 1024  # a chiplet has a few dozen tiles at a time, which should make a square
 
@@ -71,7 +73,8 @@ class Grid:
     """On the host: one workgroup for each slice of each tile.
 
     A tile's slices form `parts` teams of `peers`. A team lies in one cluster, and adds up its sums through
-    shared memory; then the teams meet in global memory.
+    shared memory; then the teams meet in global memory. There the last to arrive adds up all their sums, unless
+    each `waits` for the others to take a share.
     """
 
     problem: Gemm
@@ -80,6 +83,7 @@ class Grid:
     tiles: int
     peers: int
     parts: int
+    waits: bool = False
 
     @classmethod
     def of(cls, problem: Gemm, chip: Gpu, tile: tuple[int, int, int], splits: int = 1) -> "Grid":
@@ -90,9 +94,11 @@ class Grid:
         return cls(problem, chip, tile, tiles, peers, splits // peers)
 
     def regroupings(self) -> list["Grid"]:
-        """The same slices in teams of every size. Each sums in another order."""
+        """The same slices in teams of every size, each of which sums in another order; and waiting, if all fit."""
         sizes = (size for size in range(1, self.peers) if self.splits % size == 0)
-        return [self, *(replace(self, peers=size, parts=self.splits // size) for size in sizes)]
+        can_wait = 2 < self.splits <= MOST_WAITING and self.groups <= self.chip.units
+        waiting = [replace(self, peers=1, parts=self.splits, waits=True)] * can_wait
+        return [self, *(replace(self, peers=size, parts=self.splits // size) for size in sizes), *waiting]
 
     @property
     def splits(self) -> int:
@@ -122,11 +128,13 @@ class Grid:
         for peers in (2, 6, 8) if chip.max_cluster >= 8 else (1,):
             teams = chip.units_for(peers) / (self.tiles * peers)
             counts.update(peers * int(teams * share) for share in (0.25, 0.5, 1, min(resident, 2)))
+        counts.add(chip.units_for(chip.max_cluster) // self.tiles)
         most = min(3 * chip.units // self.tiles, ceil_div(self.problem.k, self.tile[2]))
         return [1, *sorted(count for count in counts if 1 < count <= most)]
 
     def schedule(self, kernel: Kernel, arguments: Mapping[str, Argument], bands: int = 1) -> Schedule:
-        shape = {"tiles": self.tiles, "peers": self.peers, "parts": self.parts}
+        shape = {"tiles": self.tiles, "peers": self.peers, "parts": self.parts, "patience": PATIENCE * self.waits}
         launch = Launch(kernel, self.groups, {**gemm_arguments(self.problem), **shape, **arguments}, self.cluster)
         elements = self.tiles * self.parts * self.tile[0] * self.tile[1] if self.parts > 1 else 0
-        return with_partials(launch, self.problem.form.accumulator, elements, self.tiles * bands * self.peers)
+        counters = self.tiles * bands * self.peers * (_RENDEZVOUS_COUNTERS if self.waits else 1)
+        return with_partials(launch, self.problem.form.accumulator, elements, counters)

@@ -18,6 +18,10 @@ from tilewright.kernels.splitting import is_last_to_arrive
 from tilewright.kernels.tensor import Index
 from tilewright.problem import Form
 
+SHARED_OUT_LOADS = 16  # slices of one run, where many teams each add up a few runs
+
+Slices = Callable[[Value, Value], Pointer]  # where a work-item finds a slice's run in a row
+
 
 def staged_bytes(dtype: DType, rows: int, columns: int, planes: int = 1) -> int:
     return planes * rows * (columns * dtype.size + VECTOR_BYTES) + VECTOR_BYTES
@@ -66,29 +70,35 @@ class StagedSums:
         k, extent = self._k, (self._k.minimum(operands.m - row, self._rows), (operands.n - work.column) * self._twins)
         if self._planes > 1:
             k.barrier()
-            everything = _Share(self._plane(), self._columns, extent, k.thread, k.index(k.threads))
+            everything = Share(self._plane(), self._columns, extent, k.thread, k.index(k.threads))
             for down in everything.rows():
                 runs = [_load(everything.at(down + index * self._rows)) for index in range(self._planes)]
                 everything.at(down).store(reduce(add, runs), align=VECTOR_BYTES)
         self._meet(work, publish=True)
-        # A team's workgroups take the runs in turn, a wave's worth at a time.
-        first = (k.wave * work.peers + work.rank) * k.machine.wave_size + k.lane
-        mine = _Share(self._plane(), self._columns, extent, first, work.peers * k.threads)
+        mine, at_once = self._share(extent, work.rank, work.peers), self._at_once()
         if k.machine.max_cluster > 1:
             leader = k.machine.coordinate(k, "cluster_rank") - work.rank
             with k.when(work.peers > 1):
-                self._gather(mine, work.peers, lambda peer, down: k.machine.in_peer(mine.at(down), leader + peer))
-        finishes = k.variable(work.parts == 1)
-        with k.when(work.parts > 1):
-            finishes.value = self._add_parts(mine, work, number, loads)
-        with k.when(finishes.value):
-            for down in mine.rows():
-                run, column = _load(mine.at(down)), work.column + mine.across // self._twins
+                self._gather(
+                    mine, work.peers, lambda peer, down: k.machine.in_peer(mine.at(down), leader + peer), at_once
+                )
+        for share in self._totals(mine, work, number, loads):
+            for down in share.rows():
+                run, column = _load(share.at(down)), work.column + share.across // self._twins
                 results = operands.epilogue(
                     [run[twin :: self._twins] for twin in range(self._twins)], row + down, column
                 )
                 operands.out.write(row + down, column, results, operands.n - column)
         self._meet(work, publish=False)  # no workgroup may leave while its peers read its memory
+
+    def _share(self, extent: tuple[Value, Value], index: Value, count: Value) -> "Share":
+        """So many workgroups take the runs in turn, a wave's worth at a time."""
+        k = self._k
+        first = (k.wave * count + index) * k.machine.wave_size + k.lane
+        return Share(self._plane(), self._columns, extent, first, count * k.threads)
+
+    def _at_once(self, loads: int = 16) -> tuple[int, int]:
+        return loads_at_once(self._dtype, self._rows, self._columns, self._k.threads, loads)
 
     def _meet(self, work: Assignment, *, publish: bool) -> None:
         k, alone = self._k, self._k.barrier if publish else lambda: None
@@ -97,29 +107,40 @@ class StagedSums:
         else:
             alone()
 
-    def _add_parts(self, mine: "_Share", work: Assignment, number: Value, loads: int) -> Value:
-        """Leave this workgroup's share in global memory. The last to do so gathers all, and is told so."""
-        k, size = self._k, self._rows * self._columns
-        partials = k.pointer("partials", self._dtype, writable=True) + (number * work.parts).to(i64) * size
+    def _totals(self, mine: "Share", work: Assignment, number: Value, loads: int) -> Iterator["Share"]:
+        """Given its team's sums, the shares of the whole that this workgroup comes to hold: its own, or none."""
+        k, finishes = self._k, self._k.variable(work.parts == 1)
+        with k.when(work.parts > 1):
+            self._leave(mine, work, number)
+            finishes.value = self._gather_if_last(mine, work, number, loads)
+        with k.when(finishes.value):
+            yield mine
 
-        def place(part: Value, down: Value) -> Pointer:
-            return partials + part.to(i64) * size + down * self._columns + mine.across
+    def _partials(self, share: "Share", work: Assignment, number: Value) -> Slices:
+        """Where the teams leave their sums, in global memory."""
+        size = self._rows * self._columns
+        partials = self._k.pointer("partials", self._dtype, writable=True) + (number * work.parts).to(i64) * size
+        return lambda part, down: partials + part.to(i64) * size + down * self._columns + share.across
 
+    def _leave(self, mine: "Share", work: Assignment, number: Value) -> None:
+        place = self._partials(mine, work, number)
         for down in mine.rows():
             place(work.part, down).store(_load(mine.at(down)), align=VECTOR_BYTES)
-        k.barrier()
+        self._k.barrier()
+
+    def _gather_if_last(self, mine: "Share", work: Assignment, number: Value, loads: int) -> Value:
+        k = self._k
         with k.when(k.thread == 0):
             self._is_last.store(is_last_to_arrive(k, number * work.peers + work.rank, work.parts).to(i32))
         k.barrier()
         is_last = self._is_last.load() != 0
         with k.when(is_last):
-            self._gather(mine, work.parts, place, loads)
+            self._gather(mine, work.parts, self._partials(mine, work, number), self._at_once(loads))
         return is_last
 
-    def _gather(self, mine: "_Share", count: Value, place: Callable[[Value, Value], Pointer], loads: int = 16) -> None:
+    def _gather(self, mine: "Share", count: Value, place: Slices, at_once: tuple[int, int]) -> None:
         """Replace each run of a share by the sum of its `count` slices, in their order."""
-        k = self._k
-        runs, slices = loads_at_once(self._dtype, self._rows, self._columns, k.threads, loads)
+        k, (runs, slices) = self._k, at_once
         for top in mine.rows(every=runs):
             rows = [top + more * mine.step for more in range(runs)]
             totals = [k.variable(k.constant(0, self._dtype, self._run)) for _ in rows]
@@ -139,7 +160,7 @@ class StagedSums:
                 mine.at(down).store(k.machine.pin(total.value), align=VECTOR_BYTES, where=down < mine.end)
 
 
-class _Share:
+class Share:
     """A work-item's runs of 16 bytes: every `stride`-th from `first` on, which all lie below one another."""
 
     def __init__(
@@ -147,7 +168,7 @@ class _Share:
     ) -> None:
         run = VECTOR_BYTES // plane.origin.dtype.size
         self._top, self.across = divmod(first * run, columns)
-        self._plane, self.step = plane, stride * run // columns
+        self.extent, self._plane, self.step = extent, plane, stride * run // columns
         self.end = first.k.select(self.across < extent[1], extent[0], 0)
 
     def rows(self, every: int = 1) -> Iterator[Value]:

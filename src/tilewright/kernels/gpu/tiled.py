@@ -81,7 +81,9 @@ class Tiled(Instance[Gpu]):
         return f"tiled_{self.m}x{self.n}x{self.line_bytes}B_w{'x'.join(map(str, self.waves))}" + "_split" * self.split
 
     def is_niche(self, problem: Gemm) -> bool:
-        return self.line_bytes > 64
+        """Short of 16 bytes, each alignment is a kernel of its own."""
+        is_aligned = min(problem.a.line_alignment, problem.b.line_alignment) == ALIGNMENT
+        return self.line_bytes > 64 or (self.m == self.n == 64 and not is_aligned)
 
     def refusal(self, problem: Gemm, chip: Gpu) -> str | None:
         fitted = _fit(self, _form(problem, chip), chip)

@@ -79,7 +79,7 @@ class NvidiaDevice(GpuDevice, NvidiaTarget):
 
         def run(values: Values, stream: int) -> None:
             parameters = fill(values)
-            if int(current()[1]) == ours:
+            if int(current()[1] or 0) == ours:
                 outcome = start(configure(stream), function, parameters[0], 0)
             else:
                 with outside_capture(context):

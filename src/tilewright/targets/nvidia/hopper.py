@@ -50,6 +50,16 @@ def publish_to_copy_engine(k: Builder) -> None:
     ptx(k, "fence.proxy.async.shared::cta;")
 
 
+def prefetch(place: Pointer) -> None:
+    """Start bringing what lies around an address into L2."""
+    ptx(place.k, "prefetch.global.L2 [$0];", place)
+
+
+def load_acquiring(word: Pointer) -> Value:
+    """What a word of global memory holds now. Later reads see all that its writers had written before it."""
+    return ptx(word.k, f"ld.acquire.gpu.global.u{word.dtype.bits} $0, [$1];", word, results=[word.dtype])[0]
+
+
 def store_blocks(row: Pointer, pairs: Sequence[Value], *, transpose: bool) -> None:
     """Store four 8x8 blocks of 16-bit elements, a pair of each from every lane. Lane i points to row i."""
     words, form = [pair.bitcast(u32) for pair in pairs], "x4.trans" if transpose else "x4"

@@ -1,6 +1,5 @@
 """Generating PTX, which needs neither a GPU nor a driver."""
 
-
 from tilewright.arrays.view import Device
 from tilewright.builder import Program
 from tilewright.targets.chips import Gpu

@@ -30,7 +30,7 @@ from tilewright.targets.nvidia import hopper
 from tilewright.targets.nvidia.hopper import WARP, WARPGROUP, Barriers
 
 CONSUMERS, CONSUMER_WARPS = 2, 8
-_MAX_STAGES = 8
+_MAX_STAGES = 12
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ class Persistent(HopperInstance):
         is_plain = self.m == 128 and self.n <= 128 and not (self.pair or self.pingpong)
         if problem.form.operand.bits >= 32:  # whose steps are long enough to need no tricks
             return not is_plain
-        return self.n % 64 != 0 or self.m > 128 or (self.pingpong and bool(self.pair)) or (is_plain and self.n > 64)
+        is_odd = self.n % 64 != 0 or self.m > 128 or self.pair == "n"
+        return is_odd or (self.pingpong and bool(self.pair)) or (is_plain and self.n > 64)
 
     @property
     def is_swapped(self) -> bool:
@@ -115,6 +116,7 @@ class Persistent(HopperInstance):
             steps_in_flight=self.stages(problem.form, chip.shared_bytes) - 1,
             l2_lines=tiles * steps * step.requested_lines / chip.units,
             memory_bytes=bytes_moved(problem, factors),
+            reread=cost.reread(problem, *self.cluster_results(problem.form)),
             units_used=tiles / (turns * chip.units),
             store_lines=store_lines * (cost.ALONE if self.pingpong else 1),
             stores_hidden=(turns - 1) * self.pingpong,
@@ -180,6 +182,7 @@ def persistent_gemm(k: Builder, form: Form, tile: Persistent) -> None:
         for product, row, column in _my_tiles(operands, tile, *((me, CONSUMERS) if tile.pingpong else ())):
             corner = a.start(row) + first_row + warp % 4 * store.ROWS, b.start(column)
             scales = Scales(product.a, product.m, corner[0]), Scales(product.b.transposed, product.n, corner[1])
+            store.prefetch_inputs(product, corner, tile.consumer_rows, b.width)
             blocks = in_turn(scales) if tile.pingpong else sums.multiply(steps, scales)
             results.store(product, blocks, corner, owned=(row, column))
         results.close()
@@ -200,20 +203,22 @@ def _my_tiles(
         yield operands.product(product), row * method.parts + further[0], column * method.parts + further[1]
 
 
-# Widths come in fine steps so that one of them fills the last wave.
+# Widths come in fine steps so that one of them fills the last wave. Pairs come both ways, since it pays most to share
+# the operand that arrives from memory.
 INSTANCES = (
     *(Persistent(128, n, "m") for n in (256, 224, 208, 192, 144, 128, 112)),
-    Persistent(128, 96, "n"),
-    Persistent(128, 160),
-    Persistent(128, 128),
-    Persistent(128, 96),
+    *(Persistent(128, n, "n") for n in (192, 112)),
+    *(Persistent(128, n) for n in (160, 128, 96, 64)),
     Persistent(128, 96, swapped=True),
-    Persistent(128, 64),
     Persistent(256, 64),
+    Persistent(256, 112, "m", swapped=True),
     *(Persistent(128, n, "m", swapped=True) for n in (224, 176)),
-    *(Persistent(128, n, "n", swapped=True) for n in (144, 112)),
+    *(Persistent(128, n, "n", swapped=True) for n in (192, 160, 144, 112, 96, 80)),
     *(Persistent(128, n, "m", pingpong=True) for n in (192, 160)),
     Persistent(128, 128, "n", pingpong=True),
     Persistent(128, 128, pingpong=True),
     Persistent(64, 128, pingpong=True),
+    Persistent(64, 112, "n", pingpong=True),
+    Persistent(64, 96, "m", pingpong=True),
+    *(Persistent(64, n, "n", pingpong=True, swapped=True) for n in (144, 96)),
 )

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
+from math import prod
+from operator import itemgetter
 
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.builder.fragments import Place
@@ -23,6 +25,8 @@ from tilewright.targets.nvidia.hopper import (
 )
 
 BARRIER_BYTES = 1024  # set aside ahead of the stages, which start on a whole swizzle pattern
+_FEW_READERS = 2
+_STREAMING = ("", "a", "b")
 
 
 Blocks = list[list[Value]]  # for every 64 rows, a warp's 16 of them as 16x8 fragments of sums, from left to right
@@ -88,6 +92,8 @@ def ring_arguments(sides: Sequence[Side], factors: Sequence[Planes], grains: Seq
 
     The last tile is moved back to end at the edge, give or take its side's grain. A tile that is larger than the
     whole operand is only partly loaded: what the rest holds goes into sums that are never stored.
+
+    The larger operand streams through L2 if its few readers all come at once.
     """
     extents = [planes[0].shape[-2] * side.fold for side, planes in zip(sides, factors, strict=True)]
     arguments: dict[str, Argument] = {"stage_bytes": sum(map(Side.bytes, sides, extents))}
@@ -95,7 +101,9 @@ def ring_arguments(sides: Sequence[Side], factors: Sequence[Planes], grains: Seq
         lines = side.box_lines - (side.outer - side.loaded(extent))
         arguments |= {f"{side.name}.map{i}": tensor_map(plane, side.tile.line, lines) for i, plane in enumerate(planes)}
         arguments[f"{side.name}.last"] = max(round_up(extent, grain) - side.width, 0)
-    return arguments
+    (few, other), (_, larger) = sorted(zip(extents, sides, strict=True), key=itemgetter(0))
+    streams = few <= _FEW_READERS * other.width * larger.sharers and prod(factors[0][0].shape[:-2]) == 1
+    return arguments | {"streaming": _STREAMING.index(larger.name) * streams}
 
 
 def feeding(sides: Sequence[Side], factors: Sequence[Planes]) -> tuple[float, float, float]:
@@ -167,18 +175,25 @@ class TensorRing:
         return self._tiles[side] + (stage * self.sides[side].staging.planes + plane) * self.sides[side].tile.elements
 
     def produce(
+        self, sources: Sequence[tuple[Tensor, Value]], batch: Sequence[Value], first: Value, steps: Value
+    ) -> None:
+        """For one thread: load the tiles of two tensors, each from its given row or column on.
+
+        Each choice of the side that streams has its own loop, as the other loads must carry no cache hint at all:
+        even with evict_normal, lines that many units read arrive at half the pace.
+        """
+        for number, streaming in enumerate(_STREAMING):
+            with self.k.when(self.k.argument("streaming") == number):
+                self._produce(sources, batch, first, steps, streaming)
+
+    def _produce(
         self,
         sources: Sequence[tuple[Tensor, Value]],
         batch: Sequence[Value],
         first: Value,
         steps: Value,
-        *,
-        streaming: bool = False,
+        streaming: str,
     ) -> None:
-        """For one thread: load the tiles of two tensors, each from its given row or column on.
-
-        With `streaming`, nobody else reads the left one.
-        """
         k, matrices = self.k, [map_coordinates(tensor, batch) for tensor, _ in sources]
         for step in k.range(first, first + steps):
             with k.when(step == first):  # in the loop, or ptxas would put the arithmetic above behind it
@@ -195,7 +210,7 @@ class TensorRing:
                         [*corner, *matrices[index]],
                         self._full.first + stage,
                         copies=side.sharers,
-                        once=streaming and index == 0,
+                        once=side.name == streaming,
                     )
             self.position.advance()
 

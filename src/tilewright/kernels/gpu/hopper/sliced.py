@@ -5,7 +5,6 @@ A workgroup sums one slice of K for one tile. wgmma's left operand comes 64 rows
 """
 
 from dataclasses import dataclass
-from functools import partial
 from operator import itemgetter
 from typing import TypeVar
 
@@ -18,8 +17,8 @@ from tilewright.kernels.gpu.hopper import consumer
 from tilewright.kernels.gpu.hopper.consumer import Consumer, Scales
 from tilewright.kernels.gpu.hopper.family import Factors, HopperInstance
 from tilewright.kernels.gpu.hopper.method import Method, method_of
+from tilewright.kernels.gpu.hopper.rendezvous import SharedOutSums
 from tilewright.kernels.gpu.hopper.ring import BARRIER_BYTES, Side, TensorRing, bytes_moved, ring_arguments, sides_of
-from tilewright.kernels.gpu.staging import StagedSums
 from tilewright.kernels.operands import Operands
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Gpu
@@ -44,8 +43,8 @@ class Sliced(HopperInstance):
 
     def is_niche(self, problem: Gemm) -> bool:
         """Wide types spend longer on each row of the left operand, and so favour other tiles."""
-        rare = ((16, 64), (32, 64), (64, 16)) if problem.form.operand is f32 else ((128, 64), (32, 128))
-        return (self.m, self.n) in rare
+        rare = ((16, 64), (32, 64), (64, 16), (64, 32)) if problem.form.operand is f32 else ((128, 64), (32, 128))
+        return (self.m, self.n) in rare or self.m == 96
 
     @property
     def resident(self) -> int:
@@ -110,10 +109,9 @@ class Sliced(HopperInstance):
     def mapped_schedule(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> Schedule:
         form = problem.form.unaligned
         kernel = Kernel(sliced_gemm, (form, self), self.threads)
-        streaming = problem.batch == 1 and (problem.m <= self.m if self.is_swapped else problem.n <= self.n)
         grains = (self.m, self.n) if form.is_scaled else (8, 8)
-        arguments = {**ring_arguments(self.sides(form), factors, grains), "streaming": int(streaming)}
-        return self._best_grid(problem, factors, chip, splits)[1].schedule(kernel, arguments)
+        _, grid = self._best_grid(problem, factors, chip, splits)
+        return grid.schedule(kernel, ring_arguments(self.sides(form), factors, grains))
 
 
 def sliced_gemm(k: Builder, form: Form, tile: Sliced) -> None:
@@ -121,7 +119,7 @@ def sliced_gemm(k: Builder, form: Form, tile: Sliced) -> None:
     k.resident_groups = tile.resident
     method, (a, b) = method_of(form), tile.sides(form)
     ring = TensorRing(k, tile.as_operands(a, b), tile.stages(form, k.machine.shared_bytes), tile.consumer_warps)
-    staged = StagedSums(k, form, tile.m, tile.n)  # lies over the ring
+    staged = SharedOutSums(k, form, tile.m, tile.n)  # lies over the ring
     with k.when(k.thread == 0):
         ring.initialise()
     work, warp = Assignment(k, tile.m, b.width), hopper.uniform(k.wave)
@@ -132,9 +130,8 @@ def sliced_gemm(k: Builder, form: Form, tile: Sliced) -> None:
 
     def produce() -> None:
         sources = tile.as_operands((operands.a, row), (operands.b, column))
-        load = partial(ring.produce, sources, operands.batch, first, steps)
         with k.when(hopper.elect_one(k)):
-            k.branch(k.argument("streaming") != 0, partial(load, streaming=True), load)
+            ring.produce(sources, operands.batch, first, steps)
 
     def consume() -> None:
         if form.is_scaled:
@@ -160,6 +157,7 @@ INSTANCES = (
     *(Sliced(m, 64) for m in (16, 32, 64)),
     *(Sliced(64, n) for n in (16, 32, 128)),
     Sliced(128, 128),
+    Sliced(96, 128),
     Sliced(128, 64),
     Sliced(32, 128),
 )

@@ -18,6 +18,7 @@ from tilewright.targets.nvidia.hopper import WARP, WARPGROUP, WGMMA_M, MappedTen
 ROWS, LINE_BYTES = 16, 128
 WARP_BYTES = 2 * ROWS * LINE_BYTES  # two buffers: TMA reads one while the warp fills the other
 _MOST_SUMS_WITH_EPILOGUE = 128  # for each thread
+_FETCHED_BYTES = 64  # what L2 takes from memory at a time
 
 Corner = tuple[Value, Value]
 Sums = tuple[list[Value], Value, Value]
@@ -71,6 +72,26 @@ def store_arguments(out: Matrix) -> dict[str, Argument]:
         return {"out.mapped": 0, "out.map": b""}
     box = (LINE_BYTES // out.dtype.size, ROWS)
     return {"out.mapped": 1, "out.map": tensor_map(out, *(box if out.row_major else box[::-1]))}
+
+
+def prefetch_inputs(operands: Operands, corner: Corner, rows: int, columns: int) -> None:
+    """Ask early for what this warp's epilogue will read, so that it waits for L2 and not for memory."""
+    k, parts = operands.m.k, 2 if operands.form.accumulator.is_complex else 1
+    for tensor in operands.epilogue_inputs:
+        access, run = tensor.access, _FETCHED_BYTES // tensor.access.dtype.size
+        down, across = (
+            range(0, size // parts, size if stride == 0 else run if stride == 1 else 1)
+            for size, stride in ((ROWS, access.row_stride), (columns, access.column_stride))
+        )
+        blocks = 1 if access.row_stride == 0 else rows // WGMMA_M
+        for number in k.range(k.lane, blocks * len(down) * len(across), WARP):
+            rest, place = divmod(number, len(across))
+            block, line = divmod(rest, len(down))
+            row, column = (
+                (corner[0] + block * WGMMA_M) // parts + line * down.step,
+                corner[1] // parts + place * across.step,
+            )
+            hopper.prefetch(tensor.at(k.minimum(row, operands.m - 1), k.minimum(column, operands.n - 1)))
 
 
 def warp_store(k: Builder, form: Form, buffers: Pointer) -> "WarpStore":
