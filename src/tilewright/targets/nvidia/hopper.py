@@ -26,11 +26,6 @@ def elect_one(k: Builder) -> Value:
     return ptx(k, "elect.sync _|$0, -1;", results=[boolean])[0]
 
 
-def sync_first_warps(k: Builder, count: int) -> None:
-    """A barrier for the workgroup's first warps alone."""
-    ptx(k, f"bar.sync 1, {count * WARP};")
-
-
 def sync_warp(k: Builder) -> None:
     ptx(k, "bar.warp.sync -1;")
 

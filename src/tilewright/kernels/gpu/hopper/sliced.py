@@ -132,6 +132,8 @@ def sliced_gemm(k: Builder, form: Form, tile: Sliced) -> None:
         sources = tile.as_operands((operands.a, row), (operands.b, column))
         with k.when(hopper.elect_one(k)):
             ring.produce(sources, operands.batch, first, steps)
+        hopper.sync_warp(k)
+        k.barrier()
 
     def consume() -> None:
         if form.is_scaled:
@@ -142,12 +144,11 @@ def sliced_gemm(k: Builder, form: Form, tile: Sliced) -> None:
             Scales(operands.b.transposed, operands.n, column + across, first * method.depth),
         )
         (fragments,) = Consumer(ring, warp // 4 * WGMMA_M, WGMMA_M).multiply(steps, scales)
-        hopper.sync_first_warps(k, tile.consumer_warps)  # all have finished with the ring
+        k.barrier()  # with the producer's: all have finished with the ring
         layout = ACCUMULATOR_16X8.transposed if tile.is_swapped else ACCUMULATOR_16X8
         staged.deposit(layout, {tile.as_operands(0, 8 * i): each for i, each in enumerate(fragments)}, down, across)
 
     k.branch(warp == tile.consumer_warps, produce, consume)
-    hopper.sync_warp(k)
     k.machine.await_earlier_kernels(k)
     staged.skip(work.row - row, work.column - column)
     staged.finish(operands, work, work.row, work.tile, _LOADS // tile.resident)
