@@ -96,7 +96,7 @@ def on_another_thread(work, *arguments):
 
 
 def pretend_four_cores():
-    pool._cores, os.sched_setaffinity = lambda: {0, 1, 2, 3}, lambda *_: None
+    os.sched_getaffinity, os.sched_setaffinity = lambda _: {0, 1, 2, 3}, lambda *_: None
     os.environ.pop("TILEWRIGHT_NUM_THREADS", None)
 
 
@@ -289,7 +289,7 @@ def interrupt_compiles():
 
 def interrupt_threaded_products():
     def on_new_workers():
-        pool._pool.wake(0, pool._cores())
+        pool._pool.wake(0, pool.allowed_cores())
         tw.matmul(a, a)
 
     pretend_four_cores()

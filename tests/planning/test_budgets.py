@@ -45,5 +45,5 @@ def test_a_shared_operand_is_not_copied():
 
 
 def test_importing_leaves_the_heavy_libraries_alone():
-    heavy = {"torch", "jax", "cupy", "cuda", "ml_dtypes", "typer", "rich", "filelock"}
+    heavy = {"torch", "jax", "cupy", "cuda", "ml_dtypes", "typer", "rich", "filelock", "llvmlite.binding"}
     assert not heavy & set(run_python("import sys, tilewright; print(*sys.modules)").split())

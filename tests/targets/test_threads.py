@@ -21,7 +21,7 @@ from support import assert_product, bf16, f32, f64, factors, poisoned, small_int
 @pytest.fixture
 def eight_cores(monkeypatch):
     """The pool takes the machine to have eight, whatever it has."""
-    monkeypatch.setattr(pool, "_cores", lambda: set(range(8)))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     monkeypatch.setattr(os, "sched_setaffinity", lambda *_: None, raising=False)
     monkeypatch.delenv("TILEWRIGHT_NUM_THREADS", raising=False)
     yield

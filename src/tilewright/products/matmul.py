@@ -22,7 +22,7 @@ from tilewright.products.dispatch import (
     converted,
     unwrap,
 )
-from tilewright.targets.host import pool
+from tilewright.targets.host import threads
 
 _dispatcher = Dispatcher()
 _PLANNED: Any = object()  # stands for the value that the plan was made with
@@ -239,12 +239,12 @@ def instances(a: Any, b: Any, *, all: bool = False, **options: Any) -> list[Cand
 
 def get_num_threads() -> int:
     """The threads that a product on the CPU may use."""
-    return pool.thread_count()
+    return threads.thread_count()
 
 
 def set_num_threads(count: int | None) -> None:
     """Use at most `count` threads on the CPU; None goes back to TILEWRIGHT_NUM_THREADS, or one for each core."""
-    pool.set_thread_limit(count)
+    threads.set_thread_limit(count)
     _dispatcher.calls.clear()  # work was cut up for the old number
     for forget in ON_NEW_THREAD_COUNT:
         forget()

@@ -5,7 +5,6 @@ import functools
 from tilewright.arrays.view import GPU_KINDS, Device
 from tilewright.targets.amd.chips import AMD_CHIPS, chip_named
 from tilewright.targets.host.chips import CPUS
-from tilewright.targets.host.target import HostTarget
 from tilewright.targets.nvidia.chips import NVIDIA_CHIPS
 from tilewright.targets.target import Target
 
@@ -32,6 +31,8 @@ def running_target(name: str) -> Target:
     """'cpu', 'cpu:avx2', 'cuda', 'cuda:1', 'hip', 'hip:1' or 'sim:gfx942'."""
     kind, _, detail = name.partition(":")
     if kind == "cpu" and (not detail or detail in CPUS):
+        from tilewright.targets.host.target import HostTarget
+
         return HostTarget.native(detail or None)
     if name in GPU_KINDS:
         return running_target(f"{name}:0")
@@ -56,6 +57,8 @@ def running_target(name: str) -> Target:
 def assembling_target(name: str) -> Target:
     """A target that need not be present: also a bare chip, such as 'sm_90', 'gfx942' or 'neon'."""
     if name in CPUS:
+        from tilewright.targets.host.target import HostTarget
+
         return HostTarget(CPUS[name])
     if name in NVIDIA_CHIPS:
         from tilewright.targets.nvidia.target import NvidiaTarget

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from tilewright.targets import cache
 from tilewright.targets.arguments import Values
 from tilewright.targets.chips import Chip
 from tilewright.targets.launch import COUNTERS, WORKSPACE, Kernel, Launch, Schedule
-from tilewright.targets.llvm import Backend
+
+if TYPE_CHECKING:  # LLVM takes a while to load
+    from tilewright.targets.llvm import Backend
 
 Launcher: TypeAlias = Callable[[Values, int], None]  # takes a call's values and its stream
 
@@ -77,7 +79,7 @@ class CompiledTarget(Target):
     """A target whose kernels go through LLVM and the disk cache."""
 
     machine: Machine
-    backend: Backend
+    backend: "Backend"
 
     @abstractmethod
     def code(self, program: Program) -> bytes:

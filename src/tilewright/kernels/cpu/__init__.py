@@ -4,10 +4,13 @@ from tilewright.kernels.cpu import dots, packed, streamed, tiny
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.blocks import CLOCK
 from tilewright.kernels.cpu.skinny import BYTES_A_CYCLE
+from tilewright.kernels.instance import Instance
 from tilewright.problem import Gemm
 from tilewright.targets.chips import Cpu
 
-INSTANCES = (*packed.INSTANCES, *streamed.INSTANCES, *dots.INSTANCES, *tiny.INSTANCES)
+
+def instances_for(chip: Cpu) -> tuple[Instance[Cpu], ...]:
+    return (*packed.INSTANCES, *streamed.INSTANCES, *dots.INSTANCES, *tiny.INSTANCES)
 
 
 def roofline(problem: Gemm, chip: Cpu) -> tuple[float, float]:

@@ -6,13 +6,13 @@ The caller never waits for a worker that has not claimed a group, so a late one 
 """
 
 import ctypes
-import operator
 import os
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache as once
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from tilewright.targets import cache
 from tilewright.targets.host import loader
 from tilewright.targets.host.chips import HOST_TRIPLE
 from tilewright.targets.host.machine import SCRATCH_BYTES
+from tilewright.targets.host.threads import allowed_cores, thread_count
 from tilewright.targets.llvm import Backend
 from tilewright.targets.process import after_fork, uninterrupted
 
@@ -130,7 +131,12 @@ class _Caller(threading.local):
     """What a calling thread needs to run groups. Nobody else watches its job."""
 
     def __init__(self) -> None:
-        self.job, self.scratch = _job(), _scratch()
+        self._job, self.scratch = _job(), _scratch()
+        self._addresses = ctypes.c_void_p(self._job.address), ctypes.c_void_p(self.scratch.address)
+
+    @cached_property
+    def run(self) -> Callable[[int, bytes, int], None]:
+        return partial(_runtime()[0], *self._addresses)
 
 
 class _Pool:
@@ -174,28 +180,7 @@ def _open(gate: threading.Lock) -> None:
 
 
 _caller, _pool = _Caller(), _Pool()
-_thread_limit: int | None = None
 after_fork(_pool.__init__)  # type: ignore[misc]
-
-
-def _cores() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-
-
-def set_thread_limit(count: int | None) -> None:
-    global _thread_limit
-    if count is not None and operator.index(count) < 1:
-        raise ValueError(f"the number of threads must be at least 1, not {count}")
-    _thread_limit = count
-
-
-def thread_count() -> int:
-    """The threads that a launch may use: one for each core of the affinity mask, up to the setting."""
-    cores = len(_cores())
-    setting = str(_thread_limit or os.environ.get("TILEWRIGHT_NUM_THREADS") or cores).strip()
-    if not setting.isdecimal() or int(setting) < 1:
-        raise ValueError(f"TILEWRIGHT_NUM_THREADS must be a whole number of at least 1, not '{setting}'")
-    return min(cores, int(setting))
 
 
 def threads_for(seconds: float) -> int:
@@ -217,7 +202,7 @@ def _run_brief(kernel: int, arguments: bytes, groups: int) -> None:
 
 
 def _run_serially(kernel: int, arguments: bytes, groups: int) -> None:
-    _runtime()[0](_caller.job.address, _caller.scratch.address, kernel, arguments, groups)
+    _caller.run(kernel, arguments, groups)
 
 
 def _run_in_parallel(kernel: int, arguments: bytes, groups: int) -> None:
@@ -226,6 +211,6 @@ def _run_in_parallel(kernel: int, arguments: bytes, groups: int) -> None:
         return _run_serially(kernel, arguments, groups)
     with _pool.in_use:
         run = _runtime()[0]
-        _pool.wake(thread_count() - 1, _cores())
+        _pool.wake(thread_count() - 1, allowed_cores())
         run(_pool.job.address, _caller.scratch.address, kernel, arguments, groups)
     return None
