@@ -20,7 +20,7 @@ from tilewright.targets.launch import Kernel, Schedule
 _PANEL_BYTES = 16 << 10  # of a's rows in a turn, where there are few enough to stay in the first-level cache
 _LEAST_ROW_BYTES = 2048
 _PAGE_BYTES = 4096  # the hardware's prefetcher does well on longer runs, and only needs help into each new page
-_AHEAD_BYTES = 256
+_AHEAD_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Dots(Skinny):
         run, rows = arithmetic.lanes * arithmetic.depth, self.rows * arithmetic.parts
         tiles = ceil_div(problem.m, self.rows) * ceil_div(problem.n, self.vectors)
         reducing = (4 * self.rows * self.vectors + 20) * max(ceil_div(problem.k, self._turn(problem, chip)), 1)
-        loads = rows + self.vectors * (2 if self.rows > 1 else 1)  # prefetches count
+        loads = rows + 2 * self.vectors  # prefetches count
         step = max(rows * self.vectors * arithmetic.slots, loads, 8) / 2 + 0.1 * loads
         cycles = tiles * (step * ceil_div(problem.k, run) + reducing)
         cycles += problem.m * problem.k * (2 / run if problem.form.a.column_stride == 1 else 2) + 300
@@ -72,9 +72,8 @@ def dots_gemm(k: Builder, form: Form, tile: Dots, chip: Cpu) -> None:
         lefts = [panel + more * a.row_step + first // words.depth for more in range(tile.rows)]
         rights = [words.of(line.read(0, first, run, words.value, left)) for line in lines]
         sums.multiply_add(lefts, rights, words.lanes)
-        if tile.rows > 1:  # with one row, the loads run far enough ahead by themselves
-            for line in lines:
-                (line.at(0, first) + ahead).prefetch()
+        for line in lines:
+            (line.at(0, first) + ahead).prefetch()
 
     for _ in block.passes():
         b = block.b.transposed
@@ -106,4 +105,15 @@ def _add_up(vector: Value) -> Value:
     return vector
 
 
-INSTANCES = (Dots(1, 4), Dots(2, 2), Dots(2, 4), Dots(3, 3), Dots(3, 6), Dots(4, 2), Dots(4, 3), Dots(4, 4), Dots(4, 6))
+INSTANCES = (
+    Dots(1, 4),
+    Dots(1, 8),
+    Dots(2, 2),
+    Dots(2, 4),
+    Dots(3, 3),
+    Dots(3, 6),
+    Dots(4, 2),
+    Dots(4, 3),
+    Dots(4, 4),
+    Dots(4, 6),
+)

@@ -1,5 +1,6 @@
 """The family for large batches of tiny matrices, compiled for their exact sizes and strides."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,7 +9,7 @@ from tilewright.builder import Builder, Pointer, Value
 from tilewright.integers import ceil_div
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.blocks import CLOCK
-from tilewright.kernels.cpu.runs import CACHE_LINE
+from tilewright.kernels.cpu.runs import prefetch_run
 from tilewright.kernels.instance import Instance
 from tilewright.kernels.operands import Operands, gemm_arguments
 from tilewright.kernels.small import as_tiny_batch
@@ -19,7 +20,7 @@ from tilewright.targets.chips import Cpu
 from tilewright.targets.host.pool import threads_for
 from tilewright.targets.launch import Kernel, Launch, Schedule
 
-_UNROLLED_FMAS = 96
+_UNROLLED_FMAS = 64
 _AHEAD_BYTES = 2048
 _GROUPS_A_THREAD = 8
 
@@ -48,15 +49,18 @@ def tiny_gemm(k: Builder, form: Form, config: Config) -> None:
                     b.at(row, 0).store(one.b.read(row, 0, n, dtype))
 
         def rows_from(row: Index, count: int, one: Operands = one, b: Tensor = b) -> None:
-            # Each band of rows fetches its share of a later product, so that the misses are spread out.
-            for tensor, span in zip((one.a, one.b, one.out), config.spans, strict=True):
-                later = tensor.origin + tensor.batch_strides[-1] * ahead + row * ceil_div(span, m)
-                for offset in range(0, count * ceil_div(span, m), CACHE_LINE // later.dtype.size):
-                    (later + offset).prefetch()
+            def fetch(first: Index, steps: int) -> None:
+                """Each step of each band fetches its share of a later product. A burst would stall the core."""
+                for tensor, span in zip((one.a, one.b, one.out), config.spans, strict=True):
+                    share = ceil_div(count * ceil_div(span, m), depth)
+                    later = tensor.origin + tensor.batch_strides[-1] * ahead + row * ceil_div(span, m)
+                    prefetch_run(later + first * share, steps * share)
+
+            rows = [k.index(row + more) for more in range(count)]
             for column in range(0, n, vectors * config.lanes):
                 stop = min(column + vectors * config.lanes, n)
                 runs = [(first, min(config.lanes, stop - first)) for first in range(column, stop, config.lanes)]
-                _multiply_patch(one, b, [k.index(row + more) for more in range(count)], runs, depth)
+                _multiply_patch(one, b, rows, runs, depth, fetch if column == 0 else lambda first, steps: None)
 
         for row in k.range(0, m - m % patch_rows, patch_rows):
             rows_from(row, patch_rows)
@@ -64,7 +68,15 @@ def tiny_gemm(k: Builder, form: Form, config: Config) -> None:
             rows_from(m - m % patch_rows, m % patch_rows)
 
 
-def _multiply_patch(operands: Operands, b: Tensor, rows: list[Value], runs: list[tuple[int, int]], depth: int) -> None:
+def _multiply_patch(
+    operands: Operands,
+    b: Tensor,
+    rows: list[Value],
+    runs: list[tuple[int, int]],
+    depth: int,
+    meanwhile: Callable[[Index, int], None],
+) -> None:
+    """`meanwhile` is told of each few steps along K, by the first and their number."""
     k, dtype = rows[0].k, operands.form.accumulator
     sums = [[k.variable(k.constant(0, dtype, width)) for _, width in runs] for _ in rows]
 
@@ -78,8 +90,10 @@ def _multiply_patch(operands: Operands, b: Tensor, rows: list[Value], runs: list
     turn = max(_UNROLLED_FMAS // (len(rows) * len(runs)), 1)
     with k.when(operands.k > 0 if operands.form.gate else k.constant(True, boolean)):
         for first in k.range(0, depth - depth % turn, turn) if depth >= turn else ():
+            meanwhile(first, turn)
             for more in range(turn):
                 step(first + more)
+        meanwhile(depth - depth % turn, depth % turn)
         for index in range(depth - depth % turn, depth):
             step(index)
     for row, held in zip(rows, sums, strict=True):
