@@ -42,7 +42,8 @@ def samples_of(number: int, row: dict[str, Any]) -> list[Sample]:
     for name, splits, peers, seconds in row["trials"]:
         if name not in instances:
             continue
-        with in_teams_of(peers), patch.object(cost, "seconds", wraps=estimate) as spy:
+        in_a_burst = patch.object(cost, "sustained", lambda burst, *_: burst)  # as a survey times it
+        with in_teams_of(peers), in_a_burst, patch.object(cost, "seconds", wraps=estimate) as spy:
             whole = instances[name].seconds(problem, chip, splits)
         if spy.called:
             work, rates, _ = min((call.args for call in spy.call_args_list), key=lambda args: estimate(*args))

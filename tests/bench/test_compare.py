@@ -23,7 +23,7 @@ A, B = factors(9, 7, 33, f32)
 
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch):
-    monkeypatch.setattr(cpu, "PAUSE_SECONDS", 0)
+    monkeypatch.setattr(cpu, "settle", lambda: None)
     monkeypatch.setattr(timing.Timer.block, "__defaults__", (0.0005,))
 
 

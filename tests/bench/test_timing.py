@@ -1,7 +1,10 @@
 """The method of timing, on a clock that the test controls."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from tilewright.bench import cpu
 from tilewright.bench.timing import BLOCK_SECONDS, Timer, race
 
 
@@ -27,3 +30,11 @@ def test_a_steady_drift_does_not_tilt_a_race():
 
     assert race(timer("A", 1e-3), timer("B", 2e-3), rounds=2).speed_up == pytest.approx(2)
     assert "".join(order) == "ABBAABBA"
+
+
+@pytest.mark.parametrize(("spin", "least", "most"), [(0, 0.1, 0.12), (0.135, 0.135, 0.16), (99, 0.3, 0.5)])
+def test_the_pause_between_cpu_blocks_outlasts_spinning_threads_but_ends(monkeypatch, spin, least, most):
+    slept = []
+    monkeypatch.setattr(cpu, "time", SimpleNamespace(sleep=slept.append, process_time=lambda: min(sum(slept), spin)))
+    cpu.settle()
+    assert least <= sum(slept) <= most

@@ -8,7 +8,7 @@ from tilewright.planning import routine
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch, tmp_path):
     monkeypatch.setenv("TILEWRIGHT_TUNING_DIR", str(tmp_path))
-    monkeypatch.setattr(cpu, "PAUSE_SECONDS", 0)
+    monkeypatch.setattr(cpu, "settle", lambda: None)
     monkeypatch.setattr(timing.Timer.block, "__defaults__", (0.002,))
 
 

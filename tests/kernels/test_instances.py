@@ -253,6 +253,15 @@ def test_all_batch_invariant_instances_agree_bit_for_bit(backend, dtype, split_k
     assert len({result.tobytes() for result in results}) == 1
 
 
+@on("cpu")
+@pytest.mark.parametrize(("dtype", "n"), [(f32, 17), (f32, 39), (f64, 57), (c64, 11)])
+def test_a_short_last_run_of_tiny_columns_updates_c_in_place_once(backend, dtype, n):
+    a, b = factors(7, n, 5, dtype, batch=(20,), fill=small_integers)
+    c = small_integers((20, 7, n), dtype, 3)
+    expected = widened(a) @ widened(b) + 2 * c
+    np.testing.assert_array_equal(backend.matmul(a, b, c=c, beta=2, out=c, instance="tiny"), expected)
+
+
 @on("cpu", "sim:sm_80", TORCH_GPU)
 @pytest.mark.parametrize("shared", ["a", "b"])
 def test_a_shared_operand_serves_a_batch_of_tiny_matrices(backend, shared):

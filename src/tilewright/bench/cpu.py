@@ -20,7 +20,8 @@ from tilewright.bench.timing import Timer
 from tilewright.products.matmul import get_num_threads
 from tilewright.targets import running_target
 
-PAUSE_SECONDS = 0.1  # a BLAS library's threads spin for this long after its last call
+_PAUSE_SECONDS = 0.1  # a BLAS library's threads spin for about this long after its last call
+_LOOK_SECONDS, _MOST_LOOKS = 0.01, 30
 HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # these can hold NumPy to kernels for an older CPU
 OPENBLAS_KERNELS = {"cpu:avx2": "Haswell", "cpu:avx2_vnni": "Haswell"}  # the OPENBLAS_CORETYPE that is a target's equal
 
@@ -83,7 +84,17 @@ class CpuRig(Rig):
         calls = [contender(sets[0]) for contender in contenders]
         for call in calls:
             call()
-        return [Timer(partial(repeat, call), settle=partial(time.sleep, PAUSE_SECONDS)) for call in calls]
+        return [Timer(partial(repeat, call), settle=settle) for call in calls]
+
+
+def settle() -> None:
+    """Pause, and then wait for any thread that still spins: OpenBLAS counts cycles, which takes 0.13 s at 2 GHz."""
+    time.sleep(_PAUSE_SECONDS)
+    for _ in range(_MOST_LOOKS):
+        before = time.process_time()
+        time.sleep(_LOOK_SECONDS)
+        if time.process_time() - before < _LOOK_SECONDS / 5:
+            return
 
 
 def _openblas_held_to(target: str) -> str | None:

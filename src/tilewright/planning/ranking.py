@@ -63,7 +63,8 @@ def _split_refusal(instance: Instance[Chip], problem: Gemm, chip: Chip, splits: 
 def _worth_a_compile(problem: Gemm, chip: Chip, seconds: float) -> float:
     """The seconds that a niche instance must save on each call. Other chips, and wide types, take longer over all."""
     if isinstance(chip, Gpu) and chip.hopper:
-        return 1e-6 + 0.2 * seconds * (problem.form.operand.bits >= 32)
+        is_a_layer = problem.batch == 1 and seconds > 20e-6  # brief and batched products come in many more shapes
+        return (0.4e-6 if is_a_layer else 1e-6) + 0.2 * seconds * (problem.form.operand.bits >= 32)
     return 4e-6
 
 

@@ -35,9 +35,8 @@ class Config:
 
 def tiny_gemm(k: Builder, form: Form, config: Config) -> None:
     """A workgroup takes a run of matrices, and fetches later ones while it multiplies."""
-    (m, n, depth), dtype, (patch_rows, vectors) = config.sizes, form.accumulator, config.patch
+    (m, n, depth), dtype, patch_rows = config.sizes, form.accumulator, config.patch[0]
     operands, share = Operands(k, form), k.argument("share")
-    ahead = ceil_div(_AHEAD_BYTES // dtype.size, max(*config.spans, 1))
     copy = None if form.b.column_stride == 1 or n == 1 else k.shared("b rows", dtype, depth * n)
     for number in k.range(k.group * share, k.minimum((k.group + 1) * share, k.argument("matrices"))):
         one = operands.product(number)
@@ -48,46 +47,52 @@ def tiny_gemm(k: Builder, form: Form, config: Config) -> None:
                 for row in k.range(0, depth):
                     b.at(row, 0).store(one.b.read(row, 0, n, dtype))
 
-        def rows_from(row: Index, count: int, one: Operands = one, b: Tensor = b) -> None:
-            def fetch(first: Index, steps: int) -> None:
-                """Each step of each band fetches its share of a later product. A burst would stall the core."""
-                for tensor, span in zip((one.a, one.b, one.out), config.spans, strict=True):
-                    share = ceil_div(count * ceil_div(span, m), depth)
-                    later = tensor.origin + tensor.batch_strides[-1] * ahead + row * ceil_div(span, m)
-                    prefetch_run(later + first * share, steps * share)
-
-            rows = [k.index(row + more) for more in range(count)]
-            for column in range(0, n, vectors * config.lanes):
-                stop = min(column + vectors * config.lanes, n)
-                runs = [(first, min(config.lanes, stop - first)) for first in range(column, stop, config.lanes)]
-                _multiply_patch(one, b, rows, runs, depth, fetch if column == 0 else lambda first, steps: None)
-
         for row in k.range(0, m - m % patch_rows, patch_rows):
-            rows_from(row, patch_rows)
+            _multiply_band(one, b, row, patch_rows, config)
         if m % patch_rows:
-            rows_from(m - m % patch_rows, m % patch_rows)
+            _multiply_band(one, b, m - m % patch_rows, m % patch_rows, config)
+
+
+def _multiply_band(operands: Operands, b: Tensor, row: Index, count: int, config: Config) -> None:
+    """So many rows of one product, a patch at a time."""
+    k, (m, n, depth), width = operands.m.k, config.sizes, config.patch[1] * config.lanes
+    ahead = ceil_div(_AHEAD_BYTES // operands.form.accumulator.size, max(*config.spans, 1))
+
+    def fetch(first: Index, steps: int) -> None:
+        """Each step of each band fetches its share of a later product. A burst would stall the core."""
+        for tensor, span in zip((operands.a, operands.b, operands.out), config.spans, strict=True):
+            share = ceil_div(count * ceil_div(span, m), depth)
+            later = tensor.origin + tensor.batch_strides[-1] * ahead + row * ceil_div(span, m)
+            prefetch_run(later + first * share, steps * share)
+
+    rows = [k.index(row + more) for more in range(count)]
+    for left in range(0, n, width):
+        columns = range(left, min(left + width, n), config.lanes)
+        _multiply_patch(operands, b, rows, columns, depth, fetch if left == 0 else lambda first, steps: None)
 
 
 def _multiply_patch(
     operands: Operands,
     b: Tensor,
     rows: list[Value],
-    runs: list[tuple[int, int]],
+    columns: range,
     depth: int,
     meanwhile: Callable[[Index, int], None],
 ) -> None:
-    """`meanwhile` is told of each few steps along K, by the first and their number."""
-    k, dtype = rows[0].k, operands.form.accumulator
-    sums = [[k.variable(k.constant(0, dtype, width)) for _, width in runs] for _ in rows]
+    """`columns` steps by a vector. `meanwhile` is told of each few steps along K, by the first and their number."""
+    k, dtype, width = rows[0].k, operands.form.accumulator, min(columns.step, columns.stop)
+    # A short last run is summed in a whole vector that ends with it: LLVM pieces odd widths together, and spills.
+    starts = [min(column, columns.stop - width) for column in columns]
+    sums = [[k.variable(k.constant(0, dtype, width)) for _ in starts] for _ in rows]
 
     def step(index: Index) -> None:
-        rights = [b.read(index, column, width, dtype) for column, width in runs]
+        rights = [b.read(index, start, width, dtype) for start in starts]
         for row, held in zip(rows, sums, strict=True):
             left = _part_by_part(operands.a.at(row, index)).to(dtype)
             for right, total in zip(rights, held, strict=True):
                 total.value = k.fma(left, right, total.value)
 
-    turn = max(_UNROLLED_FMAS // (len(rows) * len(runs)), 1)
+    turn = max(_UNROLLED_FMAS // (len(rows) * len(columns)), 1)
     with k.when(operands.k > 0 if operands.form.gate else k.constant(True, boolean)):
         for first in k.range(0, depth - depth % turn, turn) if depth >= turn else ():
             meanwhile(first, turn)
@@ -97,8 +102,8 @@ def _multiply_patch(
         for index in range(depth - depth % turn, depth):
             step(index)
     for row, held in zip(rows, sums, strict=True):
-        for (column, _), total in zip(runs, held, strict=True):
-            results = operands.epilogue(total.value, row, k.index(column), inside=True)
+        for column, start, total in zip(columns, starts, held, strict=True):
+            results = operands.epilogue(total.value[column - start :], row, k.index(column), inside=True)
             for more, part in enumerate([results] if operands.out.access.column_stride == 1 else results):
                 operands.out.at(row, column + more).store(part)
 

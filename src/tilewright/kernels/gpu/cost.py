@@ -18,6 +18,8 @@ from tilewright.targets.chips import Gpu
 LINE_BYTES = 128
 # How much harder it is to store a line: without TMA, off a cache line, transposed, and by one warpgroup of two
 BY_LANES, STRADDLED, TRANSPOSED, ALONE = 3.13, 0.576, 0.583, 1.15
+# In cycles at the power limit, for a cycle of math and for a line. The first is fitted to the benchmark's times.
+_MATH_ENERGY, _SHARED_ENERGY, _L2_ENERGY, _ENERGY_NORM = 1.08, 0.15, 0.35, 8
 
 
 class Step(NamedTuple):
@@ -105,29 +107,29 @@ class Rates:
 
 
 PERSISTENT = Rates(
-    launch=2270,
-    round=120,
-    tile=37.2,
-    step=95.6,
-    math=0.705,
+    launch=2260,
+    round=122,
+    tile=40.7,
+    step=101,
+    math=0.683,
     shared_line=1.02,
-    loaded_line=0.565,
-    requested_line=0.738,
-    latency=1790,
-    l2_line=2.19,
+    loaded_line=0.585,
+    requested_line=0.718,
+    latency=1780,
+    l2_line=2.15,
     memory=1.02,
-    crowding=0.209,
-    store_line=4.3,
-    cluster=77.6,
-    long_math=0.844,
-    long_crowding=0.078,
-    step_norm=15.3,
-    norm=3.7,
-    rereading=0.19,
-    cluster_rereading=0.569,
-    outside_line=13.6,
-    promotion=33.8,
-    lone_promotion=116,
+    crowding=0.259,
+    store_line=4.32,
+    cluster=88.5,
+    long_math=0.845,
+    long_crowding=0.0782,
+    step_norm=16.9,
+    norm=3.96,
+    rereading=0.358,
+    cluster_rereading=0.284,
+    outside_line=13.3,
+    promotion=33,
+    lone_promotion=112,
     lone_fragment=0.2,
 )
 SLICED = Rates(
@@ -247,6 +249,16 @@ def reread(problem: Gemm, rows: int, columns: int) -> float:
     """`Work.reread`, where a workgroup or cluster asks once for what so many rows and columns of `out` need."""
     readers = (problem.a, ceil_div(problem.n, columns)), (problem.b, ceil_div(problem.m, rows))
     return sum(factor.distinct_bytes * (1 - 1 / count) for factor, count in readers) / problem.bytes_moved
+
+
+def sustained(burst: float, work: Work, chip: Gpu) -> float:
+    """Halfway from a launch's time alone, `burst`, to its time when such launches keep Hopper at its power limit.
+
+    There the clock falls until time follows energy, so sums that are computed twice cost, and idle units do not.
+    """
+    step, steps = work.step, work.tiles * work.units_used * work.steps
+    energy = step.math_cycles * _MATH_ENERGY + step.shared_lines * _SHARED_ENERGY + step.requested_lines * _L2_ENERGY
+    return burst if step.is_long else (burst + _slowest(_ENERGY_NORM, burst, steps * energy / chip.clock, 0)) / 2
 
 
 def grid_work(grid: Grid, step: Step, steps_in_flight: float, threads: int, resident: int, loads: int = 16) -> Work:

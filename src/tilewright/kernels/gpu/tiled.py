@@ -179,8 +179,7 @@ def _fit(instance: Tiled, form: Form, chip: Gpu) -> _Fitted | str:
         return f"with these types and this alignment it would need about {registers} registers a lane"
 
     stage_bytes = sum(each.elements * each.dtype.size for each in tiles)
-    is_alone = chip.async_copy and sums * threads * 2 >= chip.registers  # its sums leave no room for a second group
-    stages = max(min(4, chip.shared_bytes // (1 if is_alone else 2) // stage_bytes), 2) if any(direct) else 2
+    stages = max(min(4, chip.shared_bytes // 2 // stage_bytes), 2) if any(direct) else 2
     if stages * stage_bytes > chip.shared_bytes:
         return f"its two stages need {2 * stage_bytes} bytes of shared memory, and {chip.name} has {chip.shared_bytes}"
     whole = staged_bytes(accumulator, instance.m, instance.n, instance.waves[2])
@@ -212,7 +211,6 @@ def _fit(instance: Tiled, form: Form, chip: Gpu) -> _Fitted | str:
 
 
 INSTANCES = (
-    Tiled(128, 256, 128, (2, 4, 1)),
     Tiled(128, 128, 128, (2, 2, 1)),
     Tiled(128, 128, 64, (4, 2, 1)),
     Tiled(128, 64, 64, (4, 2, 1)),

@@ -122,7 +122,7 @@ class Persistent(HopperInstance):
             stores_hidden=(turns - 1) * self.pingpong,
             cluster=size > 1,
         )
-        return cost.seconds(work, cost.PERSISTENT, chip)
+        return cost.sustained(cost.seconds(work, cost.PERSISTENT, chip), work, chip)
 
     def mapped_schedule(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> Schedule:
         problem, factors = self.oriented(problem), factors[::-1] if self.swapped else factors

@@ -97,7 +97,7 @@ class Sliced(HopperInstance):
 
         def seconds(grid: Grid) -> float:
             work = cost.grid_work(grid, step, stages - 1, self.threads, self.resident, _LOADS // self.resident)
-            return cost.seconds(work._replace(memory_bytes=moved), cost.SLICED, chip)
+            return cost.sustained(cost.seconds(work._replace(memory_bytes=moved), cost.SLICED, chip), work, chip)
 
         return min(
             ((seconds(grid), grid) for grid in self._grid(problem, chip, splits).regroupings()), key=itemgetter(0)
