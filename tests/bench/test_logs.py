@@ -123,6 +123,7 @@ def test_what_is_no_gemm_call_is_skipped_and_counted(read, line):
         (f"{SGEMM} --ldc", "--ldc needs a value"),
         (f"{SGEMM} --frobnicate", "unknown option '--frobnicate'"),
         (f"{SGEMM} --alpha 1e39", "cannot hold"),
+        (f"{SGEMM} -r c --alphai 1e39", "alphai is 1e.39, which"),
         (f"{SGEMM} -r bf16_r", "compute_type bf16_r is not supported"),
         (f"{SGEMM} -f gemm_ex3", "'gemm_ex3' is not supported"),
         (f"{FUSED} --stride_d 8", "results overlap"),
@@ -163,6 +164,11 @@ def test_a_gemm_line_that_cannot_be_read_is_reported_and_the_rest_are_kept(read,
 )
 def test_what_a_line_leaves_out_is_as_in_its_tool(read, line, expected):
     assert expected.items() <= only(read(line))._asdict().items()
+
+
+def test_a_call_on_pointer_arrays_shows_every_leading_dimension_that_is_padded(read):
+    call = only(read("rocblas-bench -f gemm_batched_ex -m 8 --lda 9 --ldc 8 --ldd 10 --batch_count 2"))
+    assert call.extras == "pointers lda=9 ldd=10"
 
 
 def test_lists_and_ranges_in_a_record_give_every_combination(read):

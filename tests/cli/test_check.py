@@ -3,6 +3,7 @@
 import pickle
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -60,6 +61,13 @@ def test_narrow_types_are_read_from_safetensors_and_named_for_npy():
     assert "--out-dtype" in run("check narrow.npz --dtype e4m3", 2).stderr
 
 
+def test_e5m2_is_read_although_numpy_cannot_load_what_it_saved():
+    a, b = factors(20, 30, 40, ml_dtypes.float8_e5m2)
+    np.save("a", a)
+    np.savez_compressed("rest", b=b, result=a.astype(f32) @ b.astype(f32))
+    assert run_json("check a.npy rest.npz rest.npz --dtype e5m2")["right"]
+
+
 class Tripwire:
     def __reduce__(self):
         return Path.touch, (Path("unpickled"),)
@@ -80,6 +88,7 @@ def test_nothing_is_unpickled():
     [
         ("a.npy b.npy", "got 2 files"),
         ("a.npy b.npy gone.npy", "gone.npy: No such file"),
+        pytest.param(f"a.npy b.npy {'x' * 300}", "name too long", id="long name"),
         ("a.npy b.npy .", "not a regular file"),
         ("a.npy", "holds one array"),
         ("two.safetensors", "no array 'result': name one of its own (a, b)"),

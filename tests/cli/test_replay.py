@@ -141,6 +141,7 @@ def test_every_line_of_our_own_log_is_read_as_the_product_that_wrote_it(tmp_path
         ((np.ones((5, 128), f32)[:, ::2], b), {}, {"notes": "b=strided"}),
         ((a.astype(f16), b.astype(bf16)), {}, {"a_type": "bf16_r", "b_type": "f16_r", "d_type": "f32_r"}),
         ((a.astype(np.complex64), b), {"alpha": 1j}, {"alphai": 1, "compute_type": "f32_c"}),
+        ((a.astype(np.complex64), b.astype(np.complex64)), {"math": "tf32"}, {"math": "tf32"}),
         ((a.astype(np.int8), b.astype(np.int8)), {"out_dtype": "bf16", "alpha": 0.5}, {"d_type": "bf16_r"}),
         (scaled, {"math": "fast"}, {"scale_a": "scalar", "scale_b": "1x16:f32", "math": "fast"}),
     ]

@@ -1,7 +1,9 @@
 """Arrays in .npy, .npz and safetensors files. Nothing is ever unpickled."""
 
+import io
 import json
 import math
+import os
 import re
 import zipfile
 import zlib
@@ -22,6 +24,9 @@ _SAFETENSORS_TYPES = {
     **{name.upper(): name for name in ("f64", "f32", "f16", "bf16", "c64", "i8", "i32")},
     **{f"F8_{name.upper()}": name for name in ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")},
 }
+# NumPy saves e5m2 under a type that it cannot load, and the other narrow types as raw bytes.
+_SAVED_E5M2, _RAW_BYTES = b"{'descr': '<f1'", b"{'descr': '|V1'"
+_START = 32  # bytes, within which a .npy file names its type
 _Readers = Mapping[str, Callable[[], Any]]  # by name; a .npy file's only array has an empty one
 
 
@@ -31,7 +36,7 @@ def load(reference: str, default_name: str, dtype: DType | None = None) -> np.nd
     A .npy or .npz file does not record which of ml_dtypes' types it holds, so `dtype` says what raw bytes mean.
     """
     path, name = Path(reference), ""
-    if not path.exists() and (named := re.fullmatch(r"(.+?\.\w+):(.+)", reference)):
+    if not os.path.exists(path) and (named := re.fullmatch(r"(.+?\.\w+):(.+)", reference)):
         path, name = Path(named[1]), named[2]
     with _reading(path):
         readers = _open(path)
@@ -60,22 +65,31 @@ def _open(path: Path) -> _Readers:
     if path.exists() and not path.is_file():  # a pipe cannot be mapped, and might never end
         raise ValueError("it is not a regular file")
     with path.open("rb") as file:
-        start = file.read(9)
+        start = file.read(_START)
     if start.startswith(np.lib.format.MAGIC_PREFIX):
+        if _SAVED_E5M2 in start:
+            return {"": lambda: _e5m2_codes(path.read_bytes())}
         return {"": partial(np.load, path, mmap_mode="r", allow_pickle=False)}
     if start.startswith(b"PK\x03\x04"):
         with zipfile.ZipFile(path) as archive:
             members = [name for name in archive.namelist() if name.endswith(".npy")]
         if members:
             return {member.removesuffix(".npy"): partial(_member, path, member) for member in members}
-    elif start[8:] == b"{":
+    elif start[8:9] == b"{":
         return _safetensors(path, int.from_bytes(start[:8], "little"))
     raise ValueError("it is no .npy, .npz or safetensors file; pickles, torch.save's among them, are never loaded")
 
 
 def _member(path: Path, member: str) -> Any:
     with zipfile.ZipFile(path) as archive, archive.open(member) as file:
+        if _SAVED_E5M2 in (start := file.read(_START)):
+            return _e5m2_codes(start + file.read())
+        file.seek(0)
         return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _e5m2_codes(npy: bytes) -> Any:
+    return np.lib.format.read_array(io.BytesIO(npy.replace(_SAVED_E5M2, _RAW_BYTES, 1)), allow_pickle=False)
 
 
 def _safetensors(path: Path, header_size: int) -> _Readers:

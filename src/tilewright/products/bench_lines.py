@@ -24,13 +24,14 @@ TYPE_NAMES = {
     dtypes.e3m2: "bf6_r",
     dtypes.e2m1: "f4_r",
 }
+COMPUTE_TYPE_OF_MODE = {"tf32": "xf32_r", "bf16": "f32_bf16_r"}  # how hipBLASLt asks for these math modes
 
 _ROCBLAS = (
     "api f r transposeA transposeB m n k alpha a_type lda stride_a b_type ldb stride_b beta c_type ldc stride_c "
     "d_type ldd stride_d batch_count compute_type algo solution_index flags math_mode "
     "atomics_allowed atomics_not_allowed"
 )
-_ONLY_EX = "a_type b_type c_type d_type ldd stride_d compute_type algo solution_index flags"
+_ONLY_EX = "a_type b_type c_type d d_type ldd stride_d compute_type algo solution_index flags"
 _HIPBLASLT = (
     "api_method m n k lda ldb ldc ldd stride_a stride_b stride_c stride_d alpha beta transA transB batch_count "
     "scaleA scaleB bias_vector bias_source a_type b_type c_type d_type scale_type bias_type compute_type "
@@ -42,11 +43,16 @@ def type_name(dtype: dtypes.DType) -> str:
     return TYPE_NAMES.get(dtype.plain, "invalid")
 
 
+def lacking_in(function: str) -> list[str]:
+    """The arguments of gemm_strided_batched_ex that another of rocBLAS's GEMMs does not have."""
+    lacking = [] if "_ex" in function else _ONLY_EX.split()
+    lacking += [] if "strided" in function else [f"stride_{name}" for name in "abcd"]
+    return lacking + ([] if "batched" in function else ["batch_count"])
+
+
 def rocblas_line(function: str, fields: Fields, notes: Fields) -> str:
     """Takes the fields of the widest function, and leaves out those that this one lacks."""
-    lacking = ["r"] if function.endswith("_ex") else _ONLY_EX.split()
-    lacking += [] if "strided" in function else [f"stride_{name}" for name in "abcd"]
-    lacking += [] if "batched" in function else ["batch_count"]
+    lacking = lacking_in(function) + (["r"] if function.endswith("_ex") else [])
     sizes = (fields[name] for name in ("m", "n", "k", "lda", "ldb", "ldc", "ldd", "batch_count"))
     is_wide = any(isinstance(size, int) and abs(size) >= 1 << 31 for size in sizes)
     fields = {**fields, **dict.fromkeys(lacking), "f": function, "api": 1 if is_wide else None}

@@ -17,7 +17,7 @@ from tilewright.arrays.view import CPU, Device, View
 from tilewright.matrix import Matrix
 from tilewright.planning.request import SLOTS, Number, Request, Scaling
 from tilewright.planning.routine import Routine
-from tilewright.products.bench_lines import Fields, hipblaslt_line, rocblas_line, type_name
+from tilewright.products.bench_lines import COMPUTE_TYPE_OF_MODE, Fields, hipblaslt_line, rocblas_line, type_name
 from tilewright.targets.arguments import Values
 from tilewright.targets.target import Launcher
 
@@ -27,7 +27,6 @@ PATH = os.path.abspath(_setting) if (_setting := os.environ.get("TILEWRIGHT_LOG"
 _BY_PRECISION = {(dtype, dtype) for dtype in (f32, f64, c64, c128)}
 _BY_EX = {(f16, f16), (f16, f32), (bf16, bf16), (bf16, f32), (i8, i32)}
 _ACTIVATIONS = {None: "none", "gelu_tanh": "gelu", "silu": "swish"}  # where hipBLASLt has another name
-_F32_MODES = {"tf32": "xf32_r", "bf16": "f32_bf16_r"}
 _ANY_OTHER = 2.0  # how rocBLAS's profiles write a scalar that is none of 0, 1 and -1
 
 
@@ -96,7 +95,7 @@ class _Line:
         problem = problem.transposed if self._swapped else problem
         inputs = {each.slot: each for each in problem.inputs}
         a, b, c, d = matrices = problem.a, problem.b, inputs.get("c", problem.out), problem.out
-        mode = _F32_MODES.get(math) if problem.form.operand.part is f32 else None
+        mode = COMPUTE_TYPE_OF_MODE.get(math) if problem.form.operand.part is f32 else None
 
         self.fields: dict[str, object] = {"m": problem.m, "n": problem.n, "k": problem.k, "batch_count": problem.batch}
         self.notes: dict[str, object] = {"math": None if mode or math == "default" else math}
@@ -111,11 +110,13 @@ class _Line:
         is_fused = request.bias is not None or request.activation or any(request.scalings)
         is_uniform = types == (b.dtype.plain, c.dtype.plain) and types in _BY_PRECISION | _BY_EX
         self.format: Callable[[Fields, Fields], str] = hipblaslt_line
-        if is_uniform and not is_fused and mode != _F32_MODES["bf16"]:
+        if is_uniform and not is_fused and mode != COMPUTE_TYPE_OF_MODE["bf16"]:
             is_ex = types in _BY_EX or any(self.fields[f"{x}c"] != self.fields[f"{x}d"] for x in ("ld", "stride_"))
             self.format = partial(rocblas_line, "gemm" + "_strided_batched" * (problem.batch != 1) + "_ex" * is_ex)
             self.fields |= {"r": compute, "compute_type": compute, "algo": 0, "solution_index": 0, "flags": 0}
             self.fields |= {"math_mode": mode and 1, "atomics_not_allowed": True}
+            if mode and a.dtype.is_complex:  # to which rocBLAS's math mode does not apply
+                self.notes["math"] = math
         else:
             self.fields |= dict.fromkeys(("scale_type", "bias_type"), type_name(problem.form.epilogue_type))
             self.fields["compute_type"] = mode or compute

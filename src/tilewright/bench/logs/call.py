@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import isinf, isnan, trunc
+from math import isnan, trunc
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,21 +69,21 @@ class LoggedCall(NamedTuple):
     @property
     def extras(self) -> str:
         """What tells it from a plain product of the same shape."""
-        scalars = [f"{name}={value:g}" for name, value in (("alpha", self.alpha), ("beta", self.beta))]
         layout = [
-            (f"{name}={given}", given != least and (self.batch > 1 or name.startswith("ld")))
+            (f"{name}={given}", given != least and (self.has_strides or name.startswith("ld")))
             for name, given, least in zip(self._fields[6:14], self[6:14], self._packed, strict=True)
             if name[-1] != "d" or given != getattr(self, name[:-1] + "c")
         ]
         words = [
-            (scalars[0], self.alpha != 1),
-            (scalars[1], self.beta != 0),
+            (f"alpha={self.alpha:g}", self.alpha != 1),
+            (f"beta={self.beta:g}", self.beta != 0),
             ("bias", self.bias),
             (self.activation, self.activation),
             ("scaled", self.scale_a or self.scale_b),
             (self.math, self.math != "default"),
             (self.function, self.function in SUITE_OPS),
-            *([("pointers", True), *layout[: len(layout) // 2]] if self.has_pointer_arrays else layout),
+            ("pointers", self.has_pointer_arrays),
+            *layout,
         ]
         return " ".join(word for word, applies in words if applies)
 
@@ -98,8 +98,13 @@ class LoggedCall(NamedTuple):
         return self.function.startswith("gemm_batched")
 
     @property
+    def has_strides(self) -> bool:
+        """Whether they mean anything."""
+        return self.batch > 1 and not self.has_pointer_arrays
+
+    @property
     def c_lies_as_d(self) -> bool:
-        strides = self.batch <= 1 or self.has_pointer_arrays or self.stride_c == self.stride_d
+        strides = not self.has_strides or self.stride_c == self.stride_d
         return strides and (self.c_type, self.ldc) == (self.d_type, self.ldd)
 
     def record(self) -> dict[str, Any]:
@@ -161,7 +166,7 @@ class LoggedCase(Case):
         found = {}
         for name, letter, order, (length, lines) in zip(_OPERANDS, "abcd", self.layout + "NN", shapes, strict=True):
             dtype, leading = DTYPES[getattr(x, f"{letter}_type")], getattr(x, f"ld{letter}")
-            stride = getattr(x, f"stride_{letter}") if x.batch > 1 and not x.has_pointer_arrays else None
+            stride = getattr(x, f"stride_{letter}") if x.has_strides else None
             found[name] = Storage(dtype, (*batch, lines), length, leading, order == "T", stride)
         if not self.terms.beta:
             del found["c"]
@@ -202,8 +207,9 @@ def scalar(flags: Flags, name: str, default: float, d_type: str, compute_type: s
     if isnan(real) or isnan(imaginary):
         return 0.0
     limit = _LIMITS.get("i32_r" if d_type == "i32_r" else compute_type, _LIMITS["f32_r"])
-    if max(abs(real), abs(imaginary)) > limit or isinf(real):
-        raise UnreadableError(f"{name} is {real:g}, which the compute type {compute_type} cannot hold")
+    for option, part in ((name, real), (name + "i", imaginary)):
+        if abs(part) > limit:
+            raise UnreadableError(f"{option} is {part:g}, which the compute type {compute_type} cannot hold")
     return complex(real, imaginary) if imaginary else real
 
 
@@ -212,7 +218,7 @@ _LIMITS = {name: DTYPES[name].largest for name in ("f16_r", "f32_r", "f64_r", "f
 
 def settled(call: LoggedCall) -> LoggedCall:
     """Without the strides that mean nothing, so that two ways of logging a call give the same one."""
-    if call.batch > 1 and not call.has_pointer_arrays:
+    if call.has_strides:
         return call
     return LoggedCall._make((*call[:10], 0, 0, 0, 0, *call[14:]))
 

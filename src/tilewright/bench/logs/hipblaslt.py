@@ -4,11 +4,12 @@ import re
 from functools import lru_cache
 from math import inf
 
-from tilewright.arrays.dtypes import BYTE_TYPES
+from tilewright.arrays.dtypes import BYTE_TYPES, u8
 from tilewright.arrays.scaled import SCALE_TYPES
 from tilewright.bench.logs import rocblas
 from tilewright.bench.logs.call import LoggedCall, scalar, settled, stored_shapes
 from tilewright.bench.logs.flags import DTYPES, OFF, Flags, Syntax, UnreadableError
+from tilewright.products.bench_lines import COMPUTE_TYPE_OF_MODE
 
 _REFUSED_SWITCHES = """
     --scaleAlpha_vector --amaxScaleA --amaxScaleB --amaxD --use_e --gradient --grouped_gemm --swizzleA --swizzleB
@@ -28,10 +29,10 @@ ACTIVATIONS = {"none": "", "relu": "relu", "gelu": "gelu_tanh", "swish": "silu",
 _MX_SCALE = "1x32:e8m0"
 _SCALES = {"1": "scalar", "s": "scalar", "scalar": "scalar", "true": "scalar", "3": _MX_SCALE}
 _SCALES |= {"2": "vector", "v": "vector", "vector": "vector"} | dict.fromkeys(OFF, "")
-_BLOCK = re.compile(rf"(-1|[1-9]\d{{0,8}})x(-1|[1-9]\d{{0,8}}):({'|'.join(map(str, SCALE_TYPES[:-1]))})", re.ASCII)
+_SCALE_TYPES = "|".join(each.name for each in SCALE_TYPES if each is not u8)  # which is logged as e8m0
+_BLOCK = re.compile(rf"(-1|[1-9]\d{{0,8}})x(-1|[1-9]\d{{0,8}}):({_SCALE_TYPES})", re.ASCII)
 _BIAS_LENGTHS = {"a": "m", "d": "m", "b": "n"}
-_MODES = {"xf32_r": "tf32", "x": "tf32", "f32_bf16_r": "bf16"}
-_MODE_NAMES = {"tf32": "xf32_r", "bf16": "f32_bf16_r"}
+_MODES = {name: mode for mode, name in COMPUTE_TYPE_OF_MODE.items()} | {"x": "tf32"}
 _SIZE = 128
 
 
@@ -77,7 +78,7 @@ def _compute_type(text: str, a: str, b: str) -> tuple[str, str]:
     if text == "f32_f16_r":
         raise UnreadableError("--compute_type f32_f16_r is not supported")
     if math := _MODES.get(text):
-        return _MODE_NAMES[math], math
+        return COMPUTE_TYPE_OF_MODE[math], math
     compute = Flags(compute_type=text).type_name("compute_type", "")
     rocblas.check_compute_type(a, b, compute)
     return compute, "default"

@@ -104,13 +104,12 @@ def joined(line: str | None, rest: Numbered) -> str:
         if more == "":
             return line.removesuffix("\\")
         # A shell prompts for a further line with "> ".
-        line = line.removesuffix("\\") + " " + _within_limit(more).removeprefix("> ")
-        _within_limit(line if len(line) <= _MAX_LINE else None)
+        line = _within_limit(line.removesuffix("\\") + " " + _within_limit(more).removeprefix("> "))
     return line
 
 
 def _within_limit(line: str | None) -> str:
-    if line is None:
+    if line is None or len(line) > _MAX_LINE:
         raise UnreadableError(f"the line is longer than the limit of {_MAX_LINE >> 10} KiB")
     return line
 

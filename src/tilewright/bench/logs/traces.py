@@ -3,11 +3,12 @@
 import re
 
 from tilewright.bench.logs.flags import OFF, Flags, UnreadableError, quoted
+from tilewright.bench.logs.hipblaslt import ACTIVATIONS
+from tilewright.products.bench_lines import lacking_in
 
 _CELL = re.compile(r"\([^()]*+\)|[^,;\t]++")  # a complex number is one, whatever stands between its parts
 _ARGUMENTS = """function transa transb m n k alpha a a_type lda stride_a b b_type ldb stride_b beta c c_type ldc
     stride_c d d_type ldd stride_d batch_count compute_type algo solution_index flags"""
-_ONLY_EX = "a_type b_type c_type d d_type ldd stride_d compute_type algo solution_index flags"
 
 _DESCRIPTOR = re.compile(r"\b([abcd])(?:desc)?=\[([^\[\]]*+)\]")
 _SETTING = re.compile(r"\b(\w++)=([^\s\[\]\";]++)")
@@ -15,16 +16,13 @@ _TYPES = {"16f": "f16_r", "16bf": "bf16_r", "32f": "f32_r", "64f": "f64_r", "8i"
 _TYPES |= {"8f_e4m3": "f8_r", "8f_e5m2": "bf8_r", "8f_e4m3_fnuz": "f8_fnuz_r", "8f_e5m2_fnuz": "bf8_fnuz_r"}
 _TYPES |= {"6f_e2m3": "f6_r", "6f_e3m2": "bf6_r", "4f_e2m1": "f4_r"}
 _TYPES |= {"32xf": "xf32_r", "32f_fast_xf32": "xf32_r", "32f_fast_16bf": "f32_bf16_r", "32f_16bf": "f32_bf16_r"}
-_ACTIVATIONS = {"relu", "gelu", "swish", "sigmoid"}
+_ACTIVATIONS = ACTIVATIONS.keys() - {"none"}
 
 
 def rocblas_flags(text: str) -> Flags:
     """The function and its arguments in order, with commas between."""
     cells = [cell.strip("\"' ") for cell in _CELL.findall(text)]
-    function = cells[0]
-    lacking = set() if "_ex" in function else set(_ONLY_EX.split())
-    lacking |= set() if "strided" in function else {f"stride_{name}" for name in "abcd"}
-    lacking |= set() if "batched" in function else {"batch_count"}
+    lacking = lacking_in(function := cells[0])
     names = [name for name in _ARGUMENTS.split() if name not in lacking]
     if len(cells) < len(names) or any(cell and "atomics" not in cell for cell in cells[len(names) :]):
         raise UnreadableError(

@@ -67,8 +67,8 @@ def _listed(target: Target) -> Iterator[tuple[str, str, Callable[[Site], None]]]
         name = f"{dtype} with {scale} scales, block={block}"
         yield "Quantise", name, partial(_quantise, dtype=dtype, block=block, scale_dtype=scale)
     yield "Scaled products", "e4m3, block=(1, 32)", _scaled_product
-    yield "Element-wise", "f16, with a transposed operand", partial(_element_wise, dtype=f16)
-    yield "Element-wise", "f32, with a transposed operand", partial(_element_wise, dtype=f32)
+    for dtype in (f16, f32):
+        yield "Element-wise", f"{dtype}, with a transposed operand", partial(_element_wise, dtype=dtype)
     for dtype in (bf16, f32):
         yield "Fused", f"SwiGLU in {dtype}", partial(_swiglu, dtype=dtype)
     for dtype in (f16, f32):
@@ -163,13 +163,11 @@ def _every_code(site: Site, dtype: DType) -> None:
 def _quantise(site: Site, dtype: DType, **options: Any) -> None:
     """Every device rounds as the CPU does."""
     x = _normal((40, 256), f32)
-    theirs, ours = (
-        tw.quantize(x, dtype.name, **options),
-        tw.quantize(site.put(x), dtype.name, target=site.target.name, **options),
-    )
-    _compare(site.get(ours.scale), theirs.scale)
-    _compare(site.get(ours.data), theirs.data)
-    _compare(theirs.dequantize(), x, 0.15)
+    on_cpu = tw.quantize(x, dtype.name, **options)
+    on_site = tw.quantize(site.put(x), dtype.name, target=site.target.name, **options)
+    _compare(site.get(on_site.scale), on_cpu.scale)
+    _compare(site.get(on_site.data), on_cpu.data)
+    _compare(on_cpu.dequantize(), x, 0.15)
 
 
 def _scaled_product(site: Site) -> None:
