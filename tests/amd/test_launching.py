@@ -24,6 +24,7 @@ from tilewright.targets import find_target, running_target
 from tilewright.targets.amd import driver
 from tilewright.targets.driver import DriverError
 from tilewright.targets.launch import COUNTERS, WORKSPACE, Address, Kernel, Launch, Schedule
+from tilewright.targets.target import Chain
 
 from support import f32, factors, run_python, small_integers
 
@@ -87,6 +88,21 @@ def test_a_workspace_that_is_outgrown_or_too_large_is_given_back(install):
     assert sorted(map(len, runtime.memory.values())) == [4096, 1 << 20]
     Counter(size=65 << 20)(STREAM)
     assert not runtime.memory
+
+
+def test_launches_cut_short_leave_no_counter_set_for_the_next(install):
+    runtime, counter = install(), Counter()
+    counter(STREAM)
+    (counters,) = (block for block in runtime.memory.values() if len(block) == 4096)
+
+    def cut_short(values, stream):
+        counters[0] = 1
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        running_target("hip:0").run_with_workspace(Schedule((), 64, 4), Chain(cut_short, cut_short), (), STREAM)
+    counter(STREAM)
+    assert counter.value == 2
 
 
 def test_a_graph_owns_its_workspace_until_it_is_destroyed(install):

@@ -197,3 +197,10 @@ def test_complex_arithmetic_and_empty_arrays():
     z, x = normal((5, 33), np.complex64), normal((33,), f32)
     np.testing.assert_allclose(tw.fuse(function)(z, x, 2 - 3j), function(widened(z), x, 2 - 3j), atol=1e-5)
     assert tw.fuse(function)(z[:0], x, 1).shape == (0, 33)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_zero_keeps_its_sign_from_call_to_call_at_the_same_addresses(device):
+    ones, divide = pytest.importorskip("torch").ones(8, device=device), tw.fuse(lambda x, by: x / by)
+    for zero in (0.0, -0.0) * 3:
+        assert divide(ones, zero).tolist() == [math.copysign(math.inf, zero)] * 8

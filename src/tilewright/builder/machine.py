@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tilewright.builder.core import Builder
     from tilewright.builder.fragments import MatrixInstruction
 
-Coordinate = Literal["thread", "group", "groups", "cluster_rank", "cluster_size"]
+Coordinate = Literal["thread", "group", "groups", "cluster_rank"]
 PairOperation = Literal["add", "sub", "mul", "fma"]
 
 

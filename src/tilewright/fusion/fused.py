@@ -19,6 +19,7 @@ from tilewright.fusion.traced import Traced, TracedQuantized
 from tilewright.planning.options import Options
 from tilewright.products.arguments import regular
 from tilewright.products.dispatch import ON_NEW_THREAD_COUNT, Key, remember
+from tilewright.targets.arguments import with_its_sign
 
 _NUMBERS = (int, float, complex)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -55,7 +56,7 @@ class Fused:
             return self._function(*args, **kwargs)  # inside another fused function, it is part of that one
         program, arguments = self._prepare(args, kwargs)
         address = program.library.address
-        return program.run([address(each.given) if each.is_array else each.given for each in arguments])
+        return program.run([address(each.given) if each.is_array else with_its_sign(each.given) for each in arguments])
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """The kernels that a call with these arguments runs; without any, those of the latest call."""

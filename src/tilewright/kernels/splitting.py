@@ -1,4 +1,4 @@
-"""Split-K: slices of K are summed apart, and the last workgroup to finish adds them in a fixed order."""
+"""Split-K: slices of K are summed apart, and then added in a fixed order, as a rule by the last group to finish."""
 
 from dataclasses import replace
 

@@ -1,5 +1,6 @@
 """Packing a launch's block of arguments."""
 
+import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter, itemgetter
@@ -9,6 +10,18 @@ from tilewright.builder import Parameter
 from tilewright.targets.launch import Address, Argument, Slot, TensorMap
 
 Values: TypeAlias = tuple[Any, ...]  # what one call puts in the slots: addresses and numbers
+
+
+class _MinusZero(float):
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+
+_MINUS_ZERO = _MinusZero(-0.0)
+
+
+def with_its_sign(number: Any) -> Any:
+    """A number for a call's values. Launches are remembered by those, where a plain -0.0 would pass for 0.0."""
+    return _MINUS_ZERO if not number and type(number) is float and math.copysign(1, number) < 0 else number
 
 
 def packer(

@@ -38,7 +38,11 @@ class _Workspace:
         return self.memory_bytes >= schedule.workspace_bytes and self.counter_bytes >= schedule.counter_bytes
 
     def lend(self, launcher: Launcher, values: Values, stream: int) -> None:
-        launcher((*values, self.memory, self.counters), stream)
+        try:
+            launcher((*values, self.memory, self.counters), stream)
+        except BaseException:  # Ctrl-C too: a launch may have set a counter for one that now never comes to clear it
+            self.counter_bytes = 0
+            raise
 
 
 class Workspaces:

@@ -35,7 +35,7 @@ class HostMachine(Machine):
     def coordinate(self, k: Builder, which: Coordinate) -> Value:
         if which in ("group", "groups"):
             return Value(k, k.function.args[2 if which == "group" else 3], i64)
-        return k.index(1 if which == "cluster_size" else 0)
+        return k.index(0)
 
     def shared_array(self, k: Builder, name: str, offset: int, size: int) -> ir.Value:
         return k.ir.gep(k.function.args[1], [k.index(offset).ir], source_etype=ir.IntType(8))

@@ -3,6 +3,7 @@
 import ctypes
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tilewright.targets.arguments import Values
@@ -36,7 +37,7 @@ class Graphs:
         if self._counts[key] < _REPEATS:
             return
         del self._counts[key]
-        with outside_capture(self._context):
+        with outside_capture(self._context), suppress(MemoryError):  # the launches serve as well without
             if len(self.made) >= _MOST_GRAPHS:  # the driver keeps one that is in flight until it ends
                 check(api().cuGraphExecDestroy(self.made.pop(next(iter(self.made)))))
             self.made[key] = _instantiate(nodes, values)

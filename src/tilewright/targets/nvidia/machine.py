@@ -19,7 +19,6 @@ _SPECIAL_REGISTERS = {
     "group": "ctaid.x",
     "groups": "nctaid.x",
     "cluster_rank": "cluster.ctarank",
-    "cluster_size": "cluster.nctarank",
 }
 
 

@@ -154,7 +154,6 @@ class SimulatedGpu:
             "group": group + self._groups.start,
             "groups": [self._launch.groups],
             "cluster_rank": group % self._launch.cluster,
-            "cluster_size": [self._launch.cluster],
         }
         return np.array(coordinates[which], np.uint32)
 

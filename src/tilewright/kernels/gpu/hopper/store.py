@@ -79,10 +79,9 @@ def prefetch_inputs(operands: Operands, corner: Corner, rows: int, columns: int)
     k, parts = operands.m.k, 2 if operands.form.accumulator.is_complex else 1
     for tensor in operands.epilogue_inputs:
         access, run = tensor.access, _FETCHED_BYTES // tensor.access.dtype.size
-        down, across = (
-            range(0, size // parts, size if stride == 0 else run if stride == 1 else 1)
-            for size, stride in ((ROWS, access.row_stride), (columns, access.column_stride))
-        )
+        # If its rows are not known to be contiguous, its columns most likely are.
+        down = range(0, ROWS // parts, ROWS if access.row_stride == 0 else 1 if access.column_stride == 1 else run)
+        across = range(0, columns // parts, {0: columns, 1: run, None: 1}[access.column_stride])
         blocks = 1 if access.row_stride == 0 else rows // WGMMA_M
         for number in k.range(k.lane, blocks * len(down) * len(across), WARP):
             rest, place = divmod(number, len(across))
