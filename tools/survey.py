@@ -32,6 +32,7 @@ from tilewright.planning.options import Options
 from tilewright.planning.request import SLOTS
 from tilewright.planning.routine import Routine
 from tilewright.targets import running_target
+from tilewright.targets.host.threads import allowed_cores
 from tilewright.targets.launch import Schedule
 from tilewright.targets.target import Target
 
@@ -168,7 +169,7 @@ def main(
         cases[:0] = [
             each for each in suites.load("full", running_target(name).device, group) if not each.is_interaction
         ]
-    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
+    with multiprocessing.get_context("spawn").Pool(len(allowed_cores())) as pool:
         listings = pool.map(partial(_listed, name, math, slack, variants), cases)
         schedules = {tuple(each.kernel for each in s.launches): s for listed in listings for _, s in listed}
         pool.map(partial(_compile, name), schedules.values(), 1)

@@ -168,7 +168,7 @@ def test_tune_takes_the_same_files_and_its_winner_serves_the_logged_call(two_ins
 
 def test_kernels_are_compiled_ahead_in_other_processes(monkeypatch, tmp_path):
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(ahead, "_cores", lambda: 3)
+    monkeypatch.setattr(ahead, "allowed_cores", lambda: {0, 1, 2})
     with ahead.compiling_ahead([(case_of(SMALL), Options()), (Case(1, 1, 1), Options(instance="no"))] * 4, "cpu"):
         assert not list(tmp_path.glob("*.kernel"))
     assert list(tmp_path.glob("*.kernel"))

@@ -1,7 +1,6 @@
 """Compiling a workload's kernels on all cores, into the caches that the timing process then reads."""
 
 import multiprocessing
-import os
 import signal
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -12,14 +11,11 @@ from tilewright.bench.case import Case
 from tilewright.planning.options import Options
 from tilewright.planning.routine import Routine
 from tilewright.targets import running_target
+from tilewright.targets.host.threads import allowed_cores
 
 _MAX_WORKERS = 8  # on a GPU each has a context of its own
 _CASES_PER_WORKER = 4  # with fewer, starting it costs more than it saves
 _LOOK_AHEAD = 1024  # cases; kernels serve many sizes, so later ones seldom need another
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _compile(target: str, case: Case, options: Options) -> None:
@@ -34,7 +30,7 @@ def compiling_ahead(jobs: Iterable[tuple[Case, Options]], target: str) -> Iterat
     What goes wrong in them is not looked at: it goes wrong again, and is reported, when its problem is measured.
     """
     first = [(case, options) for case, options in islice(jobs, _LOOK_AHEAD) if not case.is_interaction]
-    if (workers := min(_cores() - 1, len(first) // _CASES_PER_WORKER, _MAX_WORKERS)) < 2:
+    if (workers := min(len(allowed_cores()) - 1, len(first) // _CASES_PER_WORKER, _MAX_WORKERS)) < 2:
         yield
         return
     deaf = (signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for this process to handle
