@@ -21,6 +21,7 @@ from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Kernel, Launch
 
 _MOST_BLOCKS = 4  # along the side of a panel
+_LONGEST_SIDE = 48  # of a block
 _TEAM_BYTES = 56 << 10  # of shared memory, at most: it fits every chip, and leaves room for others on NVIDIA's
 _WAVE_BYTES = 18 << 10  # and for each wave, so that enough of them are resident to fill the arithmetic units
 _GROUP_WAVES, _GROUP_BYTES = 4, 20 << 10  # small samples share a workgroup, up to these waves and shared memory
@@ -70,9 +71,14 @@ class Fragments(Tiled[Gpu]):
             form, self._recipe(form, chip, problem.is_backward)
         )
 
+    def _side(self, form: Form, multiple: int, *, stretches: bool) -> int:
+        """Of a wave's block. Where registers allow, the larger tile stretches if it then holds all the features."""
+        whole = round_up(form.features, multiple)
+        return whole if whole <= (_LONGEST_SIDE if stretches and self.tile > 16 else self.tile) else self.tile
+
     def _forward(self, form: Form, recipe: Recipe) -> Forward:
         mma = recipe.instruction
-        side = min(self.tile, round_up(form.features, max(mma.m, mma.n)))
+        side = self._side(form, max(mma.m, mma.n), stretches=form.dtype is not f64)
         blocks = ceil_div(form.features, side)
         if blocks > _MOST_BLOCKS or form.pairs.count * form.dtype.size > _TEAM_BYTES:
             # Several panels stay resident, with registers for their sums and for the next part's addresses.
@@ -81,9 +87,11 @@ class Fragments(Tiled[Gpu]):
 
     def _backward(self, form: Form, recipe: Recipe) -> Backward:
         mma, dim, waves = recipe.instruction, max(form.dim, 1), 4 if form.dtype.size == 8 else 8
-        block = min(self.tile, round_up(form.features, mma.m)), min(self.tile, round_up(dim, mma.n))
+        rows = self._side(form, mma.m, stretches=form.dtype.is_narrow)
+        block = rows, min(self.tile if rows <= self.tile else self.tile // 2, round_up(dim, mma.n))
         down = min(ceil_div(form.features, block[0]), _MOST_BLOCKS)
-        blocks = down, min(ceil_div(dim, block[1]), waves // down)
+        across = ceil_div(dim, block[1])
+        blocks = down, ceil_div(across, ceil_div(across, waves // down))  # in strips of one width
         features = max(form.features, down * block[0])  # a square S is spread in one pass
         return _deepest(lambda depth: Backward(form, recipe, block, blocks, depth), features, mma.k)
 
