@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from typing import NamedTuple
 
 from tilewright.arrays.dtypes import DType
 from tilewright.builder import LaneLayout, MatrixInstruction, Value
@@ -145,6 +146,13 @@ class _Feed:
             target.at(line, position).pointer().store(run, align=tile.vector * tile.dtype.size)
 
 
+class Step(NamedTuple):
+    a: SharedMatrix
+    b: SharedMatrix
+    start: Value  # along K
+    refill: Callable[[], object]  # asks for later tiles; its first call alone counts
+
+
 class SharedRing:
     def __init__(
         self, operands: Operands, row: Value, column: Value, tiles: tuple[OperandTile, OperandTile], stages: int
@@ -159,8 +167,8 @@ class SharedRing:
         )
         self._is_asynchronous = any(feed.is_direct for feed in self._feeds)
 
-    def steps(self, first: Value, count: Value) -> Iterator[tuple[SharedMatrix, SharedMatrix, Value]]:
-        """A loop over tiles of a and b, and their start along K. While its body works, later ones are on their way."""
+    def steps(self, first: Value, count: Value) -> Iterator[Step]:
+        """A loop over tiles of a and b. While its body works, later ones are on their way."""
         k, ahead = self._k, self._stages - 1
         end = k.minimum((first + count) * self._step, self._depth)
 
@@ -178,10 +186,10 @@ class SharedRing:
             if self._is_asynchronous:
                 k.machine.await_copies(k, in_flight=ahead - 1)
             k.barrier()  # this step's tiles are whole, and all have finished with the last step's
-            deposits = fetch(step + ahead, (step + ahead) % self._stages)
+            refill = cache(partial(fetch, step + ahead, (step + ahead) % self._stages))
             a, b = (feed.stage(step % self._stages) for feed in self._feeds)
-            yield a, b.transposed, (first + step) * self._step
-            for deposit in deposits:
+            yield Step(a, b.transposed, (first + step) * self._step, refill)
+            for deposit in refill():
                 deposit()
         if self._is_asynchronous:
             k.machine.await_copies(k, in_flight=0)

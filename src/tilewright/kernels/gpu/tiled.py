@@ -54,8 +54,8 @@ def tiled_gemm(k: Builder, form: Form, config: Config) -> None:
     with k.shared_scope():
         tiles = operand_tiles(form, config.recipe.instruction, config.tile, k.machine.has_block_loads)
         ring = SharedRing(operands, work.row, work.column, tiles, config.stages)
-        for a, b, start in ring.steps(*work.steps(operands.k, tile_k)):
-            sums.multiply_add(a, b, start)
+        for step in ring.steps(*work.steps(operands.k, tile_k)):
+            sums.multiply_add(step)
 
     fragments, band_rows = sums.finish(), tile_m // config.bands
     staged = StagedSums(k, form, band_rows, tile_n, planes=config.waves[2])
@@ -179,7 +179,8 @@ def _fit(instance: Tiled, form: Form, chip: Gpu) -> _Fitted | str:
         return f"with these types and this alignment it would need about {registers} registers a lane"
 
     stage_bytes = sum(each.elements * each.dtype.size for each in tiles)
-    stages = max(min(4, chip.shared_bytes // 2 // stage_bytes), 2) if any(direct) else 2
+    room = chip.shared_bytes // min(chip.registers // (threads * registers), 2)
+    stages = max(min(4, room // stage_bytes), 2) if any(direct) else 2
     if stages * stage_bytes > chip.shared_bytes:
         return f"its two stages need {2 * stage_bytes} bytes of shared memory, and {chip.name} has {chip.shared_bytes}"
     whole = staged_bytes(accumulator, instance.m, instance.n, instance.waves[2])
@@ -211,6 +212,7 @@ def _fit(instance: Tiled, form: Form, chip: Gpu) -> _Fitted | str:
 
 
 INSTANCES = (
+    Tiled(128, 256, 128, (2, 4, 1)),
     Tiled(128, 128, 128, (2, 2, 1)),
     Tiled(128, 128, 64, (4, 2, 1)),
     Tiled(128, 64, 64, (4, 2, 1)),

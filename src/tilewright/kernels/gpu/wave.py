@@ -11,6 +11,7 @@ from tilewright.builder.fragments import Place
 from tilewright.builder.shared_matrix import SharedMatrix
 from tilewright.kernels.gpu import pieces
 from tilewright.kernels.gpu.recipe import Recipe
+from tilewright.kernels.gpu.ring import Step
 from tilewright.kernels.operands import Operands
 from tilewright.kernels.tensor import Tensor
 
@@ -58,6 +59,8 @@ class _Side:
 
 
 class WaveSums:
+    _refills_first = True
+
     def __init__(
         self, operands: Operands, corner: tuple[Value, Value], shape: tuple[int, int, int], waves: Place, recipe: Recipe
     ) -> None:
@@ -78,17 +81,19 @@ class WaveSums:
         zero = k.constant(0, self._dtype, len(mma.c.registers))
         self._sums = {(row, column): k.variable(zero) for row in self._a.rows for column in self._b.rows}
 
-    def multiply_add(self, a: SharedMatrix, b: SharedMatrix, start: Value) -> None:
-        """Add this wave's share of the product of two tiles, which begin at `start` along K."""
+    def multiply_add(self, step: Step) -> None:
+        """Add this wave's share of the product of two tiles."""
+        if self._refills_first:
+            step.refill()
         first = self.plane * self._depth
-        a, b = self._a.within(a, first), self._b.within(b.transposed, first)
+        a, b = self._a.within(step.a, first), self._b.within(step.b.transposed, first)
         for depth in range(0, self._depth, self._recipe.depth):
             if self._recipe.splits:
                 self._split_run(a, b, depth)
             else:
-                self._run(a, b, depth, start + first)
+                self._take(self._read(a, b, depth, step.start + first), step, first + depth)
 
-    def _run(self, a: SharedMatrix, b: SharedMatrix, depth: int, start: Value) -> None:
+    def _read(self, a: SharedMatrix, b: SharedMatrix, depth: int, start: Value) -> Steps:
         mma, recipe = self._mma, self._recipe
 
         def read(side: _Side, tile: SharedMatrix, layout: LaneLayout, dtype: DType, depth: int) -> list[Parts]:
@@ -99,14 +104,13 @@ class WaveSums:
                 fragments = [each * scale for each, scale in zip(fragments, scales, strict=True)]
             return [[[part.to(dtype)] for part in _parts(each)] for each in fragments]
 
-        steps = [
+        return [
             (read(self._a, a, mma.a, mma.operands[0], each), read(self._b, b, mma.b.transposed, mma.operands[1], each))
             for each in range(depth, depth + recipe.depth, mma.k)
         ]
-        self._take(steps, start + depth)
 
-    def _take(self, steps: Steps, depth: Value) -> None:
-        self._add(steps, [(0, 0)], depth)
+    def _take(self, steps: Steps, step: Step, depth: Value) -> None:
+        self._add(steps, [(0, 0)], step.start + depth)
 
     def _split_run(self, a: SharedMatrix, b: SharedMatrix, depth: int) -> None:
         k, mma, dtype, missed = self._k, self._mma, self._dtype, list[Value]()
@@ -150,20 +154,23 @@ class WaveSums:
             else None
             for side, layout in ((self._a, mma.c), (self._b, mma.c.transposed))
         )
-        for i, row in enumerate(self._a.rows):
-            for j, column in enumerate(self._b.rows):
-                held = self._sums[row, column]
-                sums = [k.constant(0, mma.accumulator, part.width) if apart else part for part in _parts(held.value)]
-                for lefts, rights in steps:
-                    for left, right in products:
-                        sums = self._product([p[left] for p in lefts[i]], [p[right] for p in rights[j]], sums)
-                total = (complex_numbers.join(*sums) if len(sums) == 2 else sums[0]).to(self._dtype)
-                if row_scales and column_scales:
-                    total *= row_scales[i]
-                scale = column_scales[j] if column_scales else row_scales[i] if row_scales else None
-                held.value = (
-                    k.fma(total, scale, held.value) if scale is not None else held.value + total if apart else total
-                )
+        for i, j in self._order():
+            held = self._sums[self._a.rows[i], self._b.rows[j]]
+            sums = [k.constant(0, mma.accumulator, part.width) if apart else part for part in _parts(held.value)]
+            for lefts, rights in steps:
+                for left, right in products:
+                    sums = self._product([p[left] for p in lefts[i]], [p[right] for p in rights[j]], sums)
+            total = (complex_numbers.join(*sums) if len(sums) == 2 else sums[0]).to(self._dtype)
+            if row_scales and column_scales:
+                total *= row_scales[i]
+            scale = column_scales[j] if column_scales else row_scales[i] if row_scales else None
+            held.value = (
+                k.fma(total, scale, held.value) if scale is not None else held.value + total if apart else total
+            )
+
+    def _order(self) -> list[Place]:
+        """In which the fragments of sums take their turns."""
+        return [(i, j) for i in range(len(self._a.rows)) for j in range(len(self._b.rows))]
 
     def _product(self, a: list[Value], b: list[Value], sums: list[Value]) -> list[Value]:
         mma = self._mma
@@ -182,6 +189,8 @@ class LaggingSums(WaveSums):
     For plain real products, where waves are too few to cover each other's wait for a step's first fragments.
     """
 
+    _refills_first = False
+
     def __init__(
         self, operands: Operands, corner: tuple[Value, Value], shape: tuple[int, int, int], waves: Place, recipe: Recipe
     ) -> None:
@@ -192,11 +201,17 @@ class LaggingSums(WaveSums):
             for side, layout, dtype in zip((self._a, self._b), (mma.a, mma.b), mma.operands, strict=True)
         ]
 
-    def _take(self, steps: Steps, depth: Value) -> None:
+    def _take(self, steps: Steps, step: Step, depth: Value) -> None:
+        step.refill()  # only behind the step's first reads, which then have all the copies to hide behind
         self._catch_up()
         for side, fragments in zip(self._behind, *steps, strict=True):
             for held, ((fragment,),) in zip(side, fragments, strict=True):
                 held.value = fragment.bitcast(u32)
+
+    def _order(self) -> list[Place]:
+        """Down one column and up the next, so that each product shares an operand with the one before."""
+        down = range(len(self._a.rows))
+        return [(i, j) for j in range(len(self._b.rows)) for i in (down[::-1] if j % 2 else down)]
 
     def _catch_up(self) -> None:
         lefts, rights = (
