@@ -2,14 +2,15 @@
 
 import csv
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import tilewright as tw
 from tilewright.arrays.dtypes import i32
-from tilewright.kernels.gpu.grid import Assignment
-from tilewright.targets import assembling_target, running_target
+from tilewright.kernels.gpu.grid import Assignment, Grid
+from tilewright.targets import GPUS, assembling_target, running_target
 from tilewright.targets.amd.chips import AMD_CHIPS, AMD_RELATIVES, chip_named
 from tilewright.targets.launch import Address, Kernel, Launch
 
@@ -100,10 +101,13 @@ def corners(k, chiplets):
 
 def assigned(m, n, parts, chiplets):
     """The slice, row and column of each workgroup."""
-    tiles = -(-m // 128) * -(-n // 128)
-    out = np.zeros((tiles * parts, 3), np.int32)
-    arguments = {"m": m, "n": n, "tiles": tiles, "peers": 1, "parts": parts, "out": Address("out", 0, (0, out.nbytes))}
-    launch = Launch(Kernel(corners, (chiplets,)), len(out), arguments)
+    chip = replace(GPUS["gfx942"], chiplets=chiplets)
+    problem = routine_for("gfx942", m, n, 64, "bf16", "NT").problem
+    grid = Grid.of(problem, chip, (128, 128, 1), parts)
+    out = np.zeros((grid.groups, 3), np.int32)
+    launch = Launch(
+        Kernel(corners, (chiplets,)), len(out), grid.arguments | {"out": Address("out", 0, (0, out.nbytes))}
+    )
     running_target("sim:gfx942").launcher(launch, ["out"])((out.ctypes.data,), 0)
     return out
 

@@ -185,50 +185,6 @@ def test_every_instance_on_the_gpu_over_several_waves(backend, name):
     assert ran
 
 
-def supported_or_skip(backend, name, a, b, **options):
-    listed = {each.name: each for each in backend.instances(a, b, all=True, **options)}
-    if name not in listed:
-        pytest.skip("this GPU is no Hopper")
-    assert listed[name].supported, listed[name].reason
-
-
-WAYS_TO_STORE = [
-    "hopper_128x208_pairm",
-    "hopper_128x176_pairm_swapped",
-    "hopper_256x64",
-    "hopper_128x128_pingpong_pairn",
-    "hopper_sliced_32x64",
-]
-
-
-@on(TORCH_GPU)
-@pytest.mark.parametrize("name", WAYS_TO_STORE)
-@pytest.mark.parametrize(("out_type", "n"), [(bf16, 1000), (f32, 1000), (f16, 999), (f32, 999)])
-def test_hopper_epilogues_and_unaligned_results(backend, name, out_type, n):
-    a, b = factors(777, n, 200, bf16, "NT", (2,))
-    terms = {"alpha": np.array([0.25], f32), "bias": normal((n,), f32), "activation": "silu"}
-    supported_or_skip(backend, name, a, b, out_dtype=out_type, **terms)
-    out = backend.matmul(a, b, out=poisoned((2, 777, n), out_type), instance=name, **terms)
-    assert_product(out, a, b, **terms)
-    terms["alpha"][...] = 0
-    out = backend.matmul(poisoned(a.shape, bf16), b, out=out, instance=name, **terms)
-    assert_product(out, a, b, **terms)
-
-
-@on(TORCH_GPU)
-@pytest.mark.parametrize(
-    "name",
-    ["hopper_128x192_pairm", "hopper_128x128_pingpong", "hopper_sliced_64x64"],
-)
-@pytest.mark.parametrize(("out_type", "m", "n"), [(bf16, 1000, 1000), (f32, 777, 1016), (f16, 1001, 999)])
-def test_tiles_that_overlap_at_the_edge_update_c_in_place_once(backend, name, out_type, m, n):
-    a, b = factors(m, n, 72, bf16, "NT", fill=small_integers)
-    c = small_integers((m, n), out_type, 3)
-    expected = (a.astype(f64) @ b.astype(f64) + 2 * c.astype(f64)).astype(out_type)
-    supported_or_skip(backend, name, a, b, c=c, beta=2, out=c)
-    assert backend.matmul(a, b, c=c, beta=2, out=c, instance=name).tobytes() == expected.tobytes()
-
-
 @on(TORCH_GPU)
 def test_operands_too_large_to_repack_at_once_go_in_parts(backend, monkeypatch):
     monkeypatch.setattr(supply, "CHUNK_BYTES", 1 << 19)

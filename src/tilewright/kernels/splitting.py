@@ -7,10 +7,10 @@ from tilewright.builder import Builder, Value
 from tilewright.targets.launch import COUNTERS, WORKSPACE, Address, Argument, Launch, Schedule
 
 
-def share_of(count: Value, part: Value, parts: Value) -> tuple[Value, Value]:
-    """The first of `count` items that falls to a part, and how many do. Shares differ by at most one."""
-    each, extra = divmod(count, parts)
-    return part * each + count.k.minimum(part, extra), each + (part < extra).to(count.dtype)
+def share_of(each_and_extra: tuple[Value, Value], part: Value) -> tuple[Value, Value]:
+    """The first item that falls to a part, and how many do, given the items' quotient and remainder by the parts."""
+    each, extra = each_and_extra
+    return part * each + part.k.minimum(part, extra), each + (part < extra).to(each.dtype)
 
 
 def is_last_to_arrive(k: Builder, counter: Value, expected: Value) -> Value:

@@ -74,7 +74,8 @@ class TensorMap:
     dtype: DType
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes, of all but the innermost dimension
-    box: tuple[int, ...]  # what one copy moves; the bytes of its innermost dimension set the swizzle
+    box: tuple[int, ...]  # what one copy moves
+    line_bytes: int  # that each of its lines takes in shared memory, which sets the swizzle
 
 
 Argument: TypeAlias = int | float | bytes | Slot | Address | TensorMap

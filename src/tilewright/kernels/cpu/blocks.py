@@ -45,7 +45,7 @@ class Block:
         self.rows = k.minimum(block_m, operands.m - self._row)
         self.columns = k.minimum(block_n, operands.n - self._column)
 
-        first, count = share_of(k.ceil_div(operands.k, _GRAIN), part, self._splits)
+        first, count = share_of(divmod(k.ceil_div(operands.k, _GRAIN), self._splits), part)
         self.depth = k.maximum(k.minimum(count * _GRAIN, operands.k - first * _GRAIN), 0)
         self.a = self._operands.a.starting_at(self._row, first * _GRAIN)
         self._twins = [each.starting_at(first * _GRAIN, self._column) for each in self._operands.twins]

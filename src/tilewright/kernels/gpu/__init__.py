@@ -8,7 +8,7 @@ from tilewright.kernels.instance import Instance
 from tilewright.problem import Gemm
 from tilewright.targets.amd.chips import AmdGpu
 from tilewright.targets.chips import Gpu
-from tilewright.targets.nvidia.hopper import WGMMA_RATE
+from tilewright.targets.nvidia.wgmma import WGMMA_RATE
 
 
 def instances_for(chip: Gpu) -> tuple[Instance[Gpu], ...]:

@@ -7,6 +7,7 @@ H100 (tools/fit.py); other chips use them with their own clocks, units and bandw
 """
 
 from dataclasses import dataclass
+from math import ceil
 from typing import NamedTuple
 
 from tilewright.integers import ceil_div
@@ -18,8 +19,6 @@ from tilewright.targets.chips import Gpu
 LINE_BYTES = 128
 # How much harder it is to store a line: without TMA, off a cache line, transposed, and by one warpgroup of two
 BY_LANES, STRADDLED, TRANSPOSED, ALONE = 3.13, 0.576, 0.583, 1.15
-# In cycles at the power limit, for a cycle of math and for a line. The first is fitted to the benchmark's times.
-_MATH_ENERGY, _SHARED_ENERGY, _L2_ENERGY, _ENERGY_NORM = 1.08, 0.15, 0.35, 8
 
 
 class Step(NamedTuple):
@@ -33,6 +32,7 @@ class Step(NamedTuple):
     copy_instructions: float = 0  # for each wave, where work-items do the loading
     # Work beside the tensor cores' own, which idle meanwhile if no second warpgroup or workgroup feeds them
     promotions: float = 0
+    is_lone: bool = False
     lone_promotions: float = 0
     lone_fragments: float = 0  # in lines
     conversions: float = 0  # in instructions for each wave
@@ -53,6 +53,8 @@ class Work(NamedTuple):
     units_used: float  # as a share of all
     store_lines: float  # for each tile, weighted by how hard they are to store
     stores_hidden: float = 0  # the tiles whose stores run beside another's steps
+    merged_lines: float = 0  # what is left of the l2_lines once complexes have merged their reads
+    working: float = 1  # the share of the consumers that have sums to compute
     cluster: bool = False
     leaves_room: bool = False  # for the next kernel to set itself up meanwhile
     team_lines: float = 0  # read from peers
@@ -87,11 +89,14 @@ class Rates:
     long_crowding: float
     step_norm: float
     norm: float
+    merged_line: float = 0
+    pairing: float = 0  # the share by which steps slow down when two workgroups wait for each other's stages
     rereading: float = 0  # the share by which memory slows down when its lines go to both halves of L2
     cluster_rereading: float = 0
     outside_line: float = 0
     copy_instruction: float = 0
     promotion: float = 0
+    lone_step: float = 0
     lone_promotion: float = 0
     lone_fragment: float = 0
     conversion: float = 0
@@ -106,29 +111,56 @@ class Rates:
     rendezvous: float = 0
 
 
+@dataclass(frozen=True)
+class Energies:
+    """What each of a thing takes of Hopper's power, as cycles at its limit."""
+
+    math: float
+    long_math: float
+    shared_line: float
+    loaded_line: float
+    requested_line: float
+    memory: float  # times the time at the chip's bandwidth
+    idle: float  # times the time alone
+    norm: float
+
+
+ENERGIES = Energies(
+    math=0.894,
+    long_math=0.628,
+    shared_line=0.0549,
+    loaded_line=0.0455,
+    requested_line=0.0977,
+    memory=0.128,
+    idle=0.178,
+    norm=5.1,
+)
 PERSISTENT = Rates(
-    launch=2260,
-    round=122,
-    tile=40.7,
-    step=101,
-    math=0.683,
-    shared_line=1.02,
-    loaded_line=0.585,
-    requested_line=0.718,
-    latency=1780,
-    l2_line=2.15,
-    memory=1.02,
-    crowding=0.259,
-    store_line=4.32,
-    cluster=88.5,
-    long_math=0.845,
-    long_crowding=0.0782,
-    step_norm=16.9,
-    norm=3.96,
-    rereading=0.358,
-    cluster_rereading=0.284,
-    outside_line=13.3,
-    promotion=33,
+    launch=2450,
+    round=16.6,
+    tile=40.2,
+    step=62.8,
+    math=0.695,
+    shared_line=0.912,
+    loaded_line=0.421,
+    requested_line=0.843,
+    latency=1810,
+    l2_line=0.231,
+    memory=1,
+    crowding=0.384,
+    store_line=2.86,
+    cluster=224,
+    long_math=0.871,
+    long_crowding=0.0753,
+    step_norm=16,
+    norm=2.99,
+    merged_line=1.48,
+    pairing=0.05,
+    rereading=0.325,
+    cluster_rereading=0.338,
+    outside_line=11.5,
+    promotion=24.5,
+    lone_step=15,
     lone_promotion=112,
     lone_fragment=0.2,
 )
@@ -209,11 +241,16 @@ def seconds(work: Work, rates: Rates, chip: Gpu) -> float:
         + step.requested_lines * rates.requested_line
         + step.outside_lines * rates.outside_line
     )
+    idling = (
+        step.is_lone * rates.lone_step
+        + step.lone_promotions * rates.lone_promotion
+        + step.lone_fragments * rates.lone_fragment
+    )
     beside = (
         step.copy_instructions * rates.copy_instruction
         + step.conversions * rates.conversion
         + step.promotions * rates.promotion
-        + (step.lone_promotions * rates.lone_promotion + step.lone_fragments * rates.lone_fragment) * alone
+        + idling * alone
     )
     math = rates.math + step.is_long * (rates.long_math - rates.math)
     crowding = rates.crowding + step.is_long * (rates.long_crowding - rates.crowding)
@@ -222,10 +259,12 @@ def seconds(work: Work, rates: Rates, chip: Gpu) -> float:
     one_step = _slowest(rates.step_norm, multiplying, step.shared_lines * rates.shared_line, feeding, waiting)
     storing = work.store_lines * rates.store_line
     exposed = (work.tiles - work.stores_hidden - 1) * storing
-    stepping = work.tiles * (work.steps * one_step + rates.tile) * (1 + crowding * work.units_used) + exposed
+    slowing = 1 + crowding * work.units_used + rates.pairing * work.cluster
+    stepping = work.tiles * (work.steps * one_step + rates.tile) * slowing + exposed
     rereading = work.reread * (rates.rereading + work.cluster * rates.cluster_rereading)
     memory = work.memory_bytes / chip.bandwidth * chip.clock * (rates.memory + rereading)
-    body = _slowest(rates.norm, stepping, work.l2_lines * rates.l2_line, memory, work.stores_hidden * storing)
+    from_l2 = work.l2_lines * rates.l2_line + work.merged_lines * rates.merged_line
+    body = _slowest(rates.norm, stepping, from_l2, memory, work.stores_hidden * storing)
     adding = (
         work.team_lines * rates.team_line
         + work.team_trips * rates.team_trip
@@ -245,20 +284,25 @@ def seconds(work: Work, rates: Rates, chip: Gpu) -> float:
     return (starting + body + storing + adding) / chip.clock
 
 
-def reread(problem: Gemm, rows: int, columns: int) -> float:
+def reread(problem: Gemm, rows: float, columns: float) -> float:
     """`Work.reread`, where a workgroup or cluster asks once for what so many rows and columns of `out` need."""
-    readers = (problem.a, ceil_div(problem.n, columns)), (problem.b, ceil_div(problem.m, rows))
+    readers = (problem.a, ceil(problem.n / columns)), (problem.b, ceil(problem.m / rows))
     return sum(factor.distinct_bytes * (1 - 1 / count) for factor, count in readers) / problem.bytes_moved
 
 
-def sustained(burst: float, work: Work, chip: Gpu) -> float:
-    """Halfway from a launch's time alone, `burst`, to its time when such launches keep Hopper at its power limit.
+def sustained(burst: float, work: Work, chip: Gpu, energies: Energies = ENERGIES) -> float:
+    """The time of a launch that takes `burst` alone, when such launches keep Hopper at its power limit.
 
-    There the clock falls until time follows energy, so sums that are computed twice cost, and idle units do not.
+    There the clock falls until time follows energy, so sums that are computed twice cost, and idle units hardly do.
     """
     step, steps = work.step, work.tiles * work.units_used * work.steps
-    energy = step.math_cycles * _MATH_ENERGY + step.shared_lines * _SHARED_ENERGY + step.requested_lines * _L2_ENERGY
-    return burst if step.is_long else (burst + _slowest(_ENERGY_NORM, burst, steps * energy / chip.clock, 0)) / 2
+    math = energies.math + step.is_long * (energies.long_math - energies.math)
+    multiplying = (step.math_cycles * math + step.shared_lines * energies.shared_line) * work.working
+    feeding = step.loaded_lines * energies.loaded_line + step.requested_lines * energies.requested_line
+    memory = work.memory_bytes / chip.bandwidth * energies.memory
+    return _slowest(
+        energies.norm, burst, steps * (multiplying + feeding) / chip.clock + memory + burst * energies.idle, 0
+    )
 
 
 def grid_work(grid: Grid, step: Step, steps_in_flight: float, threads: int, resident: int, loads: int = 16) -> Work:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.builder import Builder, Value
 from tilewright.integers import ceil_div
+from tilewright.kernels.gpu.order import Divisor, by_chiplet, locate_tile, order_arguments
 from tilewright.kernels.operands import gemm_arguments
 from tilewright.kernels.splitting import share_of, with_partials
 from tilewright.problem import Gemm
@@ -29,43 +30,25 @@ def size_refusal(problem: Gemm, tile_m: int, tile_n: int) -> str | None:
     return None
 
 
-def locate_tile(number: Value, tile_m: int, tile_n: int, band_rows: int = _BAND_ROWS) -> tuple[Value, Value, Value]:
-    """The product, first row and first column of a tile.
-
-    Tiles go down a band of rows before they move right, so those that run together share their operands in L2.
-    """
-    k = number.k
-    down, across = k.ceil_div(k.argument("m"), tile_m), k.ceil_div(k.argument("n"), tile_n)
-    product, number = divmod(number, down * across)
-    band_height = k.minimum(down, max(band_rows // tile_m, 1))
-    band, number = divmod(number, band_height * across)
-    column, row = divmod(number, k.minimum(band_height, down - band * band_height))
-    column = k.select(band % 2 == 0, column, across - 1 - column)  # turn back, to meet what is still cached
-    return product, (band * band_height + row) * tile_m, column * tile_n
-
-
-def by_chiplet(group: Value, groups: Value, chiplets: int) -> Value:
-    """Workgroups are dealt to the chiplets in turn. Renumber them so that each one's L2 serves a run of neighbours."""
-    turn, chiplet = divmod(group, chiplets)
-    return share_of(groups, chiplet, group.k.index(chiplets))[0] + turn
-
-
 class Assignment:
     """In a kernel: this workgroup's tile and slice, and its place among the slices of that tile."""
 
     def __init__(self, k: Builder, tile_m: int, tile_n: int, chiplets: int = 1) -> None:
-        self.peers, self.parts = k.argument("peers"), k.argument("parts")
-        group, band_rows = k.group, _BAND_ROWS
-        if chiplets > 1:  # such chips have no clusters, so a team is one workgroup
-            group, band_rows = by_chiplet(group, k.argument("tiles") * self.parts, chiplets), _CHIPLET_BAND_ROWS
-        team, self.rank = divmod(group, self.peers)
-        self.part, self.tile = divmod(team, k.argument("tiles"))
-        self.product, self.row, self.column = locate_tile(self.tile, tile_m, tile_n, band_rows)
+        tiles, self.parts = Divisor.argument(k, "tiles"), k.argument("parts")
+        if k.machine.max_cluster > 1:
+            peers = Divisor.argument(k, "peers")
+            self.peers, (team, self.rank) = peers.value, peers.divide(k.group)
+        else:  # a team is one workgroup
+            self.peers, self.rank = k.index(1), k.index(0)
+            team = by_chiplet(k.group, tiles.value * self.parts, chiplets) if chiplets > 1 else k.group
+        self.part, self.tile = tiles.divide(team)
+        self.product, row, column = locate_tile(self.tile)
+        self.row, self.column = row * tile_m, column * tile_n
 
     def steps(self, depth: Value, tile_k: int) -> tuple[Value, Value]:
         """The first step of `tile_k` in this slice, and how many there are."""
-        count = depth.k.ceil_div(depth, tile_k)
-        return share_of(count, self.part * self.peers + self.rank, self.parts * self.peers)
+        each_and_extra = Divisor.argument(depth.k, "splits").divide(depth.k.ceil_div(depth, tile_k))
+        return share_of(each_and_extra, self.part * self.peers + self.rank)
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,9 +115,24 @@ class Grid:
         most = min(3 * chip.units // self.tiles, ceil_div(self.problem.k, self.tile[2]))
         return [1, *sorted(count for count in counts if 1 < count <= most)]
 
+    @property
+    def arguments(self) -> dict[str, Argument]:
+        """What `Assignment` reads."""
+        problem, (rows, columns, _) = self.problem, self.tile
+        band = max((_CHIPLET_BAND_ROWS if self.chip.chiplets > 1 else _BAND_ROWS) // rows, 1)
+        return {
+            **order_arguments(ceil_div(problem.m, rows), ceil_div(problem.n * problem.form.twins, columns), band),
+            **Divisor.arguments("tiles", self.tiles),
+            **Divisor.arguments("peers", self.peers),
+            **Divisor.arguments("splits", self.splits),
+            "parts": self.parts,
+            "patience": PATIENCE * self.waits,
+        }
+
     def schedule(self, kernel: Kernel, arguments: Mapping[str, Argument], bands: int = 1) -> Schedule:
-        shape = {"tiles": self.tiles, "peers": self.peers, "parts": self.parts, "patience": PATIENCE * self.waits}
-        launch = Launch(kernel, self.groups, {**gemm_arguments(self.problem), **shape, **arguments}, self.cluster)
+        launch = Launch(
+            kernel, self.groups, {**gemm_arguments(self.problem), **self.arguments, **arguments}, self.cluster
+        )
         elements = self.tiles * self.parts * self.tile[0] * self.tile[1] if self.parts > 1 else 0
         counters = self.tiles * bands * self.peers * (_RENDEZVOUS_COUNTERS if self.waits else 1)
         return with_partials(launch, self.problem.form.accumulator, elements, counters)

@@ -110,7 +110,7 @@ class NvidiaDevice(GpuDevice, NvidiaTarget):
 
     def _encoder(self, tensor: TensorMap) -> Callable[[int], bytes]:
         cu = api()
-        swizzle = getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor.box[0] * tensor.dtype.size}B")
+        swizzle = getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor.line_bytes}B")
         kind = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{tensor.dtype.bits}")
         geometry = (
             [cu.cuuint64_t(size) for size in tensor.sizes],

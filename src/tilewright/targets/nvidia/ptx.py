@@ -16,9 +16,21 @@ def _register(dtype: DType) -> str:
     return {f32: "f", f64: "d", boolean: "b"}.get(dtype) or _REGISTER_BY_BITS[dtype.bits]
 
 
+def _as_literal(text: str) -> str:
+    """For LLVM's own text, into which llvmlite pastes it as it is."""
+    return re.sub(r"\s+", " ", text).replace('"', r"\22")
+
+
 def operand_list(first: int, count: int) -> str:
     """A PTX vector of consecutive operands."""
     return "{" + ", ".join(f"${index}" for index in range(first, first + count)) + "}"
+
+
+def switch(index: str, arms: Sequence[str]) -> str:
+    """Text that runs one of the arms, by an index on which the warp agrees."""
+    labels = [f"ARM{number}" for number in range(len(arms))]
+    body = " ".join(f"{label}: {arm} bra.uni END;" for label, arm in zip(labels, arms, strict=True))
+    return f"{{ ARMS: .branchtargets {', '.join(labels)}; brx.idx.uni {index}, ARMS; {body} END: }}"
 
 
 def ptx(
@@ -44,7 +56,7 @@ def ptx(
     returned = ir.LiteralStructType(types) if len(types) > 1 else types[0] if types else ir.VoidType()
     arguments = [each.ir for each in (*inputs, *updates)]
     signature = ir.FunctionType(returned, [argument.type for argument in arguments])
-    assembly = ir.InlineAsm(signature, re.sub(r"\s+", " ", text), ",".join(constraints), side_effect=not pure)
+    assembly = ir.InlineAsm(signature, _as_literal(text), ",".join(constraints), side_effect=not pure)
     call = k.ir.call(assembly, arguments)
     set.update(call.attributes, ("nounwind", "readnone" if pure else "convergent"))
     if len(outputs) == 1:

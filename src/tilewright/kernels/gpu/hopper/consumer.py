@@ -14,28 +14,32 @@ from tilewright.kernels.gpu.hopper.supply import Planes
 from tilewright.kernels.tensor import Tensor
 from tilewright.matrix import Access
 from tilewright.targets.nvidia.chips import HOPPER_F64
-from tilewright.targets.nvidia.hopper import WARPGROUP, WGMMA_M, WGMMA_RATE, Descriptor, Left, WarpgroupSums
+from tilewright.targets.nvidia.hopper import WARPGROUP, Barriers
+from tilewright.targets.nvidia.wgmma import WGMMA_M, WGMMA_RATE, Descriptor, Left, Narrowing, WarpgroupSums
 
-_MOST_HELD = 192  # registers for a thread's totals, and the sums that are on their way to them
-_SPLITTING = 40  # of those, what the left operand takes when it is split here
+USUAL_REGISTERS = 232  # of a thread
+_SPARE = 40  # of those, what is left beside its totals and the sums that are on their way to them
+_SPLITTING = 40  # what the left operand takes when it is split here
 _MOST_OWN_SCALES = 16  # of columns, for each thread
 
 
-def _fits(method: Method, rows: int, columns: int, width: int) -> bool:
-    return (rows * columns + WGMMA_M * width) // WARPGROUP + _SPLITTING * method.splits_late <= _MOST_HELD
+def _needed(method: Method, rows: int, columns: int, width: int) -> int:
+    """Registers, to promote chunks of `width`."""
+    return (rows * columns + WGMMA_M * width) // WARPGROUP + _SPLITTING * method.splits_late + _SPARE
 
 
 def _chunk_width(method: Method, rows: int, columns: int) -> int:
     """The columns that are summed at once. A tile too wide to hold twice is promoted in halves."""
-    return columns // 2 if method.promotes and not _fits(method, rows, columns, columns) else columns
+    return columns // 2 if method.promotes and _needed(method, rows, columns, columns) > USUAL_REGISTERS else columns
 
 
-def refusal(method: Method, rows: int, columns: int, right: Access) -> str | None:
+def refusal(method: Method, rows: int, columns: int, right: Access, registers: int = USUAL_REGISTERS) -> str | None:
     """Why a warpgroup cannot sum a tile of this size. `right` is b transposed."""
     if not method.on_wgmma:
-        return doubles.refusal(rows, columns)
+        return doubles.refusal(rows, columns, registers)
     width = _chunk_width(method, rows, columns)
-    if method.promotes and (not _fits(method, rows, columns, width) or (width < columns and width % 64)):
+    fits = _needed(method, rows, columns, width) <= min(registers, USUAL_REGISTERS)
+    if method.promotes and (not fits or (width < columns and width % 64)):
         return "it has no registers to promote its sums in"
     if right.scale and not _shares_scales(right.scale, width) and width // 4 > _MOST_OWN_SCALES:
         return "it has no registers for the scales of its columns"
@@ -59,10 +63,9 @@ def step_cost(sides: Sequence[Side], factors: Sequence[Planes], rows: int, consu
     chunks = blocks * right.outer // width
     read = chunks * lines * width + (2 * left.outer if method.splits_late else chunks * lines * WGMMA_M)
     idle = method.promotes * chunks * (1 + width / 256 + 2 * method.splits_late)
-    cycles, stalls = products * method.size / 2 / WGMMA_RATE, (idle, 0) if consumers == 1 else (0, idle)
-    return cost.Step(
-        cycles, read, *feeding(sides, factors), lone_promotions=stalls[0], promotions=stalls[1], is_long=method.splits
-    )
+    cycles, is_lone = products * method.size / 2 / WGMMA_RATE, consumers == 1
+    step = cost.Step(cycles, read, *feeding(sides, factors), is_lone=is_lone, is_long=method.splits)
+    return step._replace(lone_promotions=idle) if is_lone else step._replace(promotions=idle)
 
 
 def _shares_scales(scale: Access, width: int) -> bool:
@@ -99,10 +102,10 @@ class Scales:
 class Consumer:
     """It sums `rows` of the left tiles, from `row` on, times all the columns of the right ones."""
 
-    def __init__(self, ring: TensorRing, row: Value | int, rows: int) -> None:
+    def __init__(self, ring: TensorRing, row: Value | int, rows: int, narrowing: Narrowing | None = None) -> None:
         k, (left, right), method = ring.k, ring.sides, ring.sides[0].method
         self._k, self._ring, self._method, self._row, self._rows = k, ring, method, row, rows
-        self._warp_row = row + k.wave % 4 * 16
+        self._warp_row, self._narrowing = row + k.wave % 4 * 16, narrowing
         self._tops, self._columns = range(0, rows, WGMMA_M), right.outer
         self._width = _chunk_width(method, rows, self._columns)
         if method.on_wgmma:
@@ -110,9 +113,22 @@ class Consumer:
             self._sums = WarpgroupSums(k, types, 1 if method.promotes else len(self._tops), self._width)
 
     def multiply(
-        self, steps: Value, scales: tuple[Scales, Scales], issued: Callable[[], None] = lambda: None
+        self,
+        steps: Value,
+        scales: tuple[Scales, Scales],
+        issued: Callable[[], None] = lambda: None,
+        wanted: Value | None = None,
     ) -> Blocks:
-        """The sums over so many steps. `issued` runs once the tensor cores are free for others."""
+        """The sums over so many steps. `issued` runs once the tensor cores are free for others.
+
+        Unless they are `wanted`, it only lets the stages pass, and the sums hold anything.
+        """
+        if wanted is not None:
+            with self._k.when(~wanted & (steps > 0)):
+                for _ in self._k.range(0, steps):
+                    self._ring.release(self._ring.await_stage())
+                issued()
+            steps = self._k.select(wanted, steps, 0)
         if not self._method.on_wgmma:
             return doubles.DoubleConsumer(self._ring, self._warp_row, self._rows).multiply(steps)
         return self._promoting(steps, scales, issued) if self._method.promotes else self._straight(steps, issued)
@@ -125,7 +141,11 @@ class Consumer:
             previous = k.variable(k.index(0))
             for step in k.range(0, steps):
                 stage = ring.await_stage()
-                sums.multiply(self._pairs(lefts(stage), rights(stage)), add=step > 0)
+                (left,), (right,) = lefts(stage), rights(stage)
+                if self._narrowing:
+                    sums.multiply_narrowed(left, right, self._narrowing, add=step > 0)
+                else:
+                    sums.multiply([(left, right)], add=step > 0)
                 sums.await_batches(in_flight=1)  # one batch stays in flight while the next stage is awaited
                 ring.release(previous.value, where=step > 0)
                 previous.value = stage
@@ -203,3 +223,23 @@ class Consumer:
             for top in self._tops
             for left in starts
         }
+
+
+class Pingpong:
+    """Consumer `me` of two that take whole tiles of so many steps in turn. Each calls the other when it is done."""
+
+    def __init__(self, consumer: Consumer, ring: TensorRing, calls: Barriers, me: Value, steps: Value) -> None:
+        self._consumer, self._ring, self._calls, self._me, self._steps = consumer, ring, calls, me, steps
+        self._parity = ring.k.variable(me ^ 1)  # the first one's first turn needs no call
+        ring.position.skip(me * steps)
+
+    def multiply(self, scales: tuple[Scales, Scales], wanted: Value) -> Blocks:
+        k, calls = self._ring.k, self._calls
+        with k.when(self._steps > 0):
+            calls.wait(self._me, self._parity.value)
+        self._parity.value ^= 1
+        blocks = self._consumer.multiply(
+            self._steps, scales, lambda: calls.arrive(self._me ^ 1, where=k.lane == 0), wanted
+        )
+        self._ring.position.skip(self._steps)
+        return blocks

@@ -4,13 +4,14 @@ from tilewright.arrays.dtypes import f64
 from tilewright.builder import Pointer, Value
 from tilewright.kernels.gpu.hopper.ring import Blocks, Side, TensorRing
 from tilewright.targets.nvidia.chips import HOPPER_F64 as MMA
-from tilewright.targets.nvidia.hopper import WARPGROUP, WGMMA_M
+from tilewright.targets.nvidia.hopper import WARPGROUP
+from tilewright.targets.nvidia.wgmma import WGMMA_M
 
-_MOST_HELD = 160  # registers for a thread's sums
+_SPARE = 64  # registers for a thread's fragments and addresses
 
 
-def refusal(rows: int, columns: int) -> str | None:
-    return "it has no registers for sums of f64" if 2 * rows * columns // WARPGROUP > _MOST_HELD else None
+def refusal(rows: int, columns: int, registers: int) -> str | None:
+    return "it has no registers for sums of f64" if 2 * rows * columns // WARPGROUP + _SPARE > registers else None
 
 
 class DoubleConsumer:
@@ -39,13 +40,15 @@ class DoubleConsumer:
     def _pair(self, side: Side, tile: Pointer, first: Value, more: int, turn: int) -> Value:
         """This lane's two values of k, in its one of the eight rows from `first + more` on.
 
-        k may be renumbered as long as both operands agree. This order meets no bank twice, however a tile lies.
+        k may be renumbered as long as both operands agree. These orders meet no bank twice, however a tile lies.
+        The two are not neighbours: ptxas would copy what one 16-byte load brought before every product.
         """
         k, quarter = self._k, self._k.lane % 4
         row, place = first + k.lane // 4, side.tile.place
-        depth = 2 * quarter if side.method.parts > 1 else 4 * quarter + 2 * (quarter // 2 ^ turn)
+        if side.method.parts == 1:
+            depths = [quarter % 2 + 2 * (quarter ^ (2 * turn + step)) + quarter // 2 * 8 for step in (0, 1)]
+            return k.vector([(tile + place(row, depth, more, 0)).load() for depth in depths])
+        depth = 2 * quarter
         if side.fold > 1:  # the two rows of a complex number take turns along one line
             row, depth, more = row // 2, 2 * depth + row % 2, more // 2
-        elif side.tile.k_major:
-            return (tile + place(row, depth, more, 0)).load(2, align=16)
         return k.vector([(tile + place(row, depth, more, side.fold * step)).load() for step in (0, 1)])

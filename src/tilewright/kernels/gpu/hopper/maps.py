@@ -18,13 +18,17 @@ def can_map(matrix: Matrix) -> bool:
     return matrix.line_alignment == 16 and line_stride > 0 and in_range
 
 
-def tensor_map(matrix: Matrix, box_length: int, box_lines: int) -> TensorMap:
-    """A repeated batch dimension is mapped as one of size 1, since a map's strides cannot be zero."""
+def tensor_map(matrix: Matrix, box_length: int, box_lines: int, pitch: int = 0) -> TensorMap:
+    """In shared memory a box's lines lie `pitch` elements apart, or else side by side.
+
+    A repeated batch dimension is mapped as one of size 1, since a map's strides cannot be zero.
+    """
     lines = matrix.by_lines
     sizes = [size if stride else 1 for size, stride in zip(lines.shape, lines.strides, strict=True)]
     strides = [stride * matrix.dtype.size or 16 for stride in lines.strides[:-1]]
     box = (box_length, box_lines) + (1,) * (len(sizes) - 2)
-    return TensorMap(address_of(matrix), matrix.dtype, tuple(reversed(sizes)), tuple(reversed(strides)), box)
+    line_bytes = (pitch or box_length) * matrix.dtype.size
+    return TensorMap(address_of(matrix), matrix.dtype, tuple(sizes[::-1]), tuple(strides[::-1]), box, line_bytes)
 
 
 def map_coordinates(tensor: Tensor, batch: Sequence[Value]) -> list[Value]:

@@ -1,42 +1,46 @@
 """Hopper's family for products with many tiles: persistent and warp-specialised."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
-from tilewright.arrays.dtypes import u8
-from tilewright.builder import Builder, Value
-from tilewright.integers import ceil_div
+from tilewright.builder import Builder
+from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.gpu import cost
-from tilewright.kernels.gpu.grid import locate_tile, size_refusal
+from tilewright.kernels.gpu.grid import size_refusal
 from tilewright.kernels.gpu.hopper import consumer, store
-from tilewright.kernels.gpu.hopper.consumer import Consumer, Scales
+from tilewright.kernels.gpu.hopper.consumer import Consumer, Pingpong, Scales
+from tilewright.kernels.gpu.hopper.deal import Deal, my_parts
 from tilewright.kernels.gpu.hopper.family import Factors, HopperInstance
 from tilewright.kernels.gpu.hopper.method import Method, method_of
 from tilewright.kernels.gpu.hopper.ring import (
     BARRIER_BYTES,
-    Blocks,
     Side,
     TensorRing,
     bytes_moved,
     ring_arguments,
     sides_of,
+    stages_in,
 )
 from tilewright.kernels.operands import Operands, gemm_arguments
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Gpu
-from tilewright.targets.launch import Kernel, Launch, Schedule
+from tilewright.targets.launch import Kernel, Schedule
 from tilewright.targets.nvidia import hopper
 from tilewright.targets.nvidia.hopper import WARP, WARPGROUP, Barriers
+from tilewright.targets.nvidia.wgmma import WGMMA_M, Narrowing
 
-CONSUMERS, CONSUMER_WARPS = 2, 8
-_MAX_STAGES = 12
+_WARPS = WARPGROUP // WARP
+_NARROWING = 64  # the span of a kernel's widths, each of which adds to its compile time
+_ENOUGH_STAGES = 8  # to cover the latency of memory
+_DRIFTING = 0.25  # the share of a cluster's reads that no longer come together, after the first wave
+_TILE_OVERHEAD = 32  # in columns: what a tile costs however narrow it is
 
 
 @dataclass(frozen=True)
 class Persistent(HopperInstance):
     m: int
-    n: int
+    n: int  # at most
     pair: Literal["m", "n", ""] = ""  # the direction in which two workgroups lie that share tiles
     pingpong: bool = False  # the consumers take whole tiles in turn, so one's epilogue hides behind the other
     swapped: bool = False  # it computes the transpose, since wgmma is free in width but not in height
@@ -49,11 +53,11 @@ class Persistent(HopperInstance):
         return f"hopper_{self.m}x{self.n}{flags}"
 
     def is_niche(self, problem: Gemm) -> bool:
-        is_plain = self.m == 128 and self.n <= 128 and not (self.pair or self.pingpong)
-        if problem.form.operand.bits >= 32:  # whose steps are long enough to need no tricks
-            return not is_plain
-        is_odd = self.n % 64 != 0 or self.m > 128 or self.pair == "n"
-        return is_odd or (self.pingpong and bool(self.pair)) or (is_plain and self.n > 64)
+        if self.m != 128 or self.pair or self.pingpong:
+            return True
+        if problem.form.operand.bits >= 32:  # whose tiles do not narrow
+            return self.n > (96 if self.swapped else 128)
+        return self.n % _NARROWING != 0 or (self.swapped and self.n > 128)
 
     @property
     def is_swapped(self) -> bool:
@@ -63,28 +67,56 @@ class Persistent(HopperInstance):
         return problem.transposed if self.swapped else problem
 
     @property
-    def cluster(self) -> tuple[int, int]:
+    def parts(self) -> tuple[int, int]:
+        """The workgroups down and across that share tiles."""
         return 1 + (self.pair == "m"), 1 + (self.pair == "n")
 
     @property
+    def consumers(self) -> int:
+        return 3 if self.m == 3 * WGMMA_M else 2
+
+    @property
+    def abreast(self) -> int:
+        """The consumers that share a tile."""
+        return 1 if self.pingpong else self.consumers
+
+    @property
     def consumer_rows(self) -> int:
-        return self.m if self.pingpong else self.m // CONSUMERS
+        return self.m // self.abreast
 
-    def sides(self, form: Form) -> tuple[Side, Side]:
-        return sides_of(form, (self.m, self.n), self.cluster[::-1])
+    @property
+    def registers(self) -> tuple[int, int]:
+        """For a thread of the producer, and of a consumer."""
+        if self.consumers == 3:
+            return 32, 160
+        return (24, 240) if self.consumer_rows * self.n >= WARPGROUP * 128 else (40, consumer.USUAL_REGISTERS)
 
-    def stages(self, form: Form, shared_bytes: int) -> int:
-        room = shared_bytes - CONSUMER_WARPS * store.WARP_BYTES - 2 * BARRIER_BYTES
-        return min(room // sum(map(Side.bytes, self.sides(form))), _MAX_STAGES)
+    def widths(self, form: Form) -> range:
+        """Those that a launch can choose from. Only plain sums narrow, and only where b has a line for each column."""
+        method, step = method_of(form), 16 if form.accumulator.is_integer else 8
+        is_plain = method.on_wgmma and not method.promotes and method.parts == form.twins == 1
+        narrows = is_plain and method.is_k_major(form.b.transposed) and self.n % _NARROWING == 0
+        return range(self.n, max(self.n - _NARROWING, 8) if narrows else self.n - 1, -step)
 
-    def cluster_results(self, form: Form) -> tuple[int, int]:
-        """The rows and columns of `out` that a cluster computes at a time."""
-        (down, across), parts = self.cluster, method_of(form).parts
-        return self.m * down // parts, self.n * across // (parts * form.twins)
+    def sides(self, form: Form, width: int) -> tuple[Side, Side]:
+        return sides_of(form, (self.m, width), self.parts[::-1])
 
-    def cluster_tiles(self, problem: Gemm) -> int:
-        rows, columns = self.cluster_results(problem.form)
-        return problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, columns)
+    @property
+    def buffer_bytes(self) -> int:
+        """Through which results leave. They are the end of the ring's room."""
+        return self.consumers * _WARPS * store.WARP_BYTES
+
+    def stages(self, deal: Deal, form: Form, chip: Gpu) -> tuple[int, bool]:
+        """And whether they reach into the buffers, as they may if no tile follows. That costs a barrier."""
+        sides, room = self.sides(form, deal.width), chip.shared_bytes - BARRIER_BYTES
+        beside = stages_in(room - self.buffer_bytes, sides)
+        stages = stages_in(room, sides) if deal.waves == 1 and beside < _ENOUGH_STAGES else beside
+        return stages, stages > beside
+
+    def deal(self, problem: Gemm, chip: Gpu) -> Deal:
+        """At the width that best fills the waves, with few columns over."""
+        deals = (Deal.of(problem, chip, (self.m, width), self.parts) for width in self.widths(problem.form))
+        return min(deals, key=lambda deal: (deal.waves + deal.tiles / deal.slots) * (deal.width + _TILE_OVERHEAD))
 
     def tile_refusal(self, problem: Gemm, method: Method) -> str | None:
         problem = self.oriented(problem)
@@ -94,131 +126,120 @@ class Persistent(HopperInstance):
             return "its columns cannot be shared out between two products"
         if method.splits_late and self.pair == "m":
             return "workgroups that split their own rows would keep each other waiting"
+        registers = self.registers[1]
         return (
-            consumer.refusal(method, self.consumer_rows, self.n, problem.form.b.transposed)
-            or store.refusal(problem, self.consumer_rows, self.n)
-            or size_refusal(problem, self.m // method.parts, self.n // method.parts)
+            consumer.refusal(method, self.consumer_rows, self.n, problem.form.b.transposed, registers)
+            or store.refusal(problem, self.consumer_rows, self.n, registers)
+            or size_refusal(problem, self.m // method.parts, self.widths(problem.form)[-1] // method.parts)
         )
 
     def mapped_seconds(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> float:
-        problem, size, method = self.oriented(problem), 1 + bool(self.pair), method_of(problem.form)
-        tiles, steps = self.cluster_tiles(problem) * size, ceil_div(problem.k, method.depth)
-        turns, factors = ceil_div(tiles, chip.units_for(size)), factors[::-1] if self.swapped else factors
-        step = consumer.step_cost(
-            self.sides(problem.form), factors, self.consumer_rows, 1 if self.pingpong else CONSUMERS
+        problem, factors = self.oriented(problem), factors[::-1] if self.swapped else factors
+        form, method, deal = problem.form, method_of(problem.form), self.deal(problem, chip)
+        seating, steps, parts = deal.seating(chip), ceil_div(problem.k, method.depth), deal.tiles * deal.size
+        step = consumer.step_cost(self.sides(form, deal.width), factors, self.consumer_rows, self.abreast)
+        rows, columns = self.m // method.parts, deal.width // (method.parts * form.twins)
+        in_step, adrift = (
+            cost.reread(problem, rows * down * self.parts[0], columns * across * self.parts[1])
+            for down, across in (seating.block, (1, 1))
         )
-        store_lines = store.effort(problem, self.m // method.parts, self.n // (method.parts * problem.form.twins))
+        wanted = problem.batch * round_up(problem.m, rows // self.abreast) / rows * ceil_div(problem.n, columns)
+        l2_lines = parts * steps * step.requested_lines / chip.units
         work = cost.Work(
             step,
             steps,
-            tiles=turns,
-            rounds=turns,
-            steps_in_flight=self.stages(problem.form, chip.shared_bytes) - 1,
-            l2_lines=tiles * steps * step.requested_lines / chip.units,
+            tiles=deal.waves,
+            rounds=deal.waves,
+            steps_in_flight=self.stages(deal, form, chip)[0] - 1,
+            l2_lines=l2_lines,
+            merged_lines=l2_lines * seating.merging,
             memory_bytes=bytes_moved(problem, factors),
-            reread=cost.reread(problem, *self.cluster_results(problem.form)),
-            units_used=tiles / (turns * chip.units),
-            store_lines=store_lines * (cost.ALONE if self.pingpong else 1),
-            stores_hidden=(turns - 1) * self.pingpong,
-            cluster=size > 1,
+            reread=in_step + (adrift - in_step) * _DRIFTING * (deal.waves > 1),
+            units_used=parts / (deal.waves * chip.units),
+            working=wanted / parts,
+            store_lines=store.effort(problem, rows, columns) * (cost.ALONE if self.pingpong else 1),
+            stores_hidden=(deal.waves - 1) * self.pingpong,
+            cluster=deal.size > 1,
         )
         return cost.sustained(cost.seconds(work, cost.PERSISTENT, chip), work, chip)
 
     def mapped_schedule(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> Schedule:
         problem, factors = self.oriented(problem), factors[::-1] if self.swapped else factors
-        form, size, tiles = problem.form.unaligned, 1 + bool(self.pair), self.cluster_tiles(problem)
-        rows, columns = store.grain(problem)
-        maps = ring_arguments(self.sides(form), factors, (rows, self.n if form.b.scale else columns))
-        launch = Launch(
-            Kernel(persistent_gemm, (form, self), (CONSUMERS + 1) * WARPGROUP),
-            min(tiles, chip.units // size) * size,
-            {**gemm_arguments(problem), **maps, **store.store_arguments(problem.out), "tiles": tiles},
-            cluster=size,
-        )
-        return Schedule((launch,))
+        form, deal, (rows, columns) = problem.form.unaligned, self.deal(problem, chip), store.grain(problem)
+        stages, in_buffers = self.stages(deal, form, chip)
+        arguments = {
+            **gemm_arguments(problem),
+            **ring_arguments(
+                self.sides(form, deal.width), factors, (rows, self.n if form.b.scale else columns), stages
+            ),
+            **store.store_arguments(problem.out, deal.width // form.twins),
+            "ring_in_buffers": int(in_buffers),
+        }
+        kernel = Kernel(persistent_gemm, (form, self), (self.consumers + 1) * WARPGROUP)
+        return deal.seating(chip).schedule(kernel, arguments)
 
 
 def persistent_gemm(k: Builder, form: Form, tile: Persistent) -> None:
-    """One thread loads tile after tile into the ring; two warpgroups multiply them and store the results."""
-    buffers = k.shared("results", u8, CONSUMER_WARPS * store.WARP_BYTES, align=1024)
-    turns = Barriers.allocate(k, "turns", CONSUMERS, arrivals=WARPGROUP // WARP)
-    readers = CONSUMER_WARPS // (CONSUMERS if tile.pingpong else 1)
-    method, (a, b) = method_of(form), tile.sides(form)
-    ring = TensorRing(k, (a, b), tile.stages(form, k.machine.shared_bytes), readers)
+    """One thread loads tile after tile into the ring; warpgroups multiply them and store the results."""
+    method, widths, (a, b) = method_of(form), tile.widths(form), tile.sides(form, tile.n)
+    calls, room = Barriers.allocate(k, "turns", 2 * tile.pingpong, _WARPS), k.machine.shared_bytes - BARRIER_BYTES
+    ring = TensorRing(k, (a, b), room, stages_in(room, tile.sides(form, widths[-1])), tile.abreast * _WARPS)
     with k.when(k.thread == 0):
         ring.initialise()
-        turns.initialise()
+        calls.initialise()
     hopper.sync_cluster_after_setup(k) if tile.pair else k.barrier()
-    warp = hopper.uniform(k.wave)
-    operands = Operands(k, form)
+    warp, consumer_warps, operands = hopper.uniform(k.wave), tile.consumers * _WARPS, Operands(k, form)
     steps = k.ceil_div(operands.k, method.depth)
+    narrowing = Narrowing(widths, (tile.n - k.argument("width")) // -widths.step) if len(widths) > 1 else None
+    width = k.argument("width") if narrowing else b.width
 
     def produce() -> None:
-        hopper.keep_registers(k, 40, more=False)
-        with k.when(warp == CONSUMER_WARPS), k.when(hopper.elect_one(k)):
-            for product, row, column in _my_tiles(operands, tile):
+        hopper.keep_registers(k, tile.registers[0], more=False)
+        with k.when(warp == consumer_warps), k.when(hopper.elect_one(k)):
+            for product, row, column in my_parts(operands, (tile.m, width), tile.parts):
                 sources = [(product.a, a.start(row)), (product.b, b.start(column))]
                 ring.produce(sources, product.batch, k.index(0), steps)
             ring.await_readers()
 
     def consume() -> None:
-        hopper.keep_registers(k, 232, more=True)
+        hopper.keep_registers(k, tile.registers[1], more=True)
+        me = warp // _WARPS
+        first_row, first, every = (0, me, 2) if tile.pingpong else (me * tile.consumer_rows, 0, 1)
+        sums = Consumer(ring, first_row, tile.consumer_rows, narrowing)
+        buffers = ring.memory + (room - tile.buffer_bytes) + warp * store.WARP_BYTES
+        results = store.warp_store(k, form.out, buffers, tile.consumer_rows * tile.n)
+        multiply = Pingpong(sums, ring, calls, me, steps).multiply if tile.pingpong else partial(sums.multiply, steps)
         k.machine.await_earlier_kernels(k)
-        me, first_row = warp // 4, 0 if tile.pingpong else warp // 4 * tile.consumer_rows
-        sums = Consumer(ring, first_row, tile.consumer_rows)
-        results = store.warp_store(k, form, buffers + warp * store.WARP_BYTES)
-        parity = k.variable(me ^ 1)  # the first consumer's first turn needs no call
-
-        def in_turn(scales: tuple[Scales, Scales]) -> Blocks:
-            with k.when(steps > 0):
-                turns.wait(me, parity.value)
-            parity.value ^= 1
-            blocks = sums.multiply(steps, scales, issued=lambda: turns.arrive(me ^ 1, where=k.lane == 0))
-            ring.position.skip(steps)
-            return blocks
-
-        if tile.pingpong:
-            ring.position.skip(me * steps)
-        for product, row, column in _my_tiles(operands, tile, *((me, CONSUMERS) if tile.pingpong else ())):
-            corner = a.start(row) + first_row + warp % 4 * store.ROWS, b.start(column)
-            scales = Scales(product.a, product.m, corner[0]), Scales(product.b.transposed, product.n, corner[1])
+        for product, row, column in my_parts(operands, (tile.m, width), tile.parts, first, every):
+            top, left = a.start(row) + first_row, b.start(column)
+            corner, bottom = (top + warp % _WARPS * store.ROWS, left), top + tile.consumer_rows
+            scales = Scales(product.a, product.m, corner[0]), Scales(product.b.transposed, product.n, left)
             store.prefetch_inputs(product, corner, tile.consumer_rows, b.width)
-            blocks = in_turn(scales) if tile.pingpong else sums.multiply(steps, scales)
-            results.store(product, blocks, corner, owned=(row, column))
+            # Past an edge it sits the tile out: at the power limit, sums that nobody wants cost time.
+            has_rows = k.maximum(top, row) < k.minimum(bottom, product.m * method.parts)
+            is_wanted = has_rows & (column < product.n * method.parts)
+            blocks = multiply(scales, wanted=is_wanted)
+            with k.when(k.argument("ring_in_buffers") != 0):
+                hopper.sync_first(k, tile.abreast * WARPGROUP)
+            with k.when(is_wanted):
+                results.store(product, blocks, corner, (row, column), width)
         results.close()
 
-    k.branch(warp >= CONSUMER_WARPS, produce, consume)
+    k.branch(warp >= consumer_warps, produce, consume)
 
 
-def _my_tiles(
-    operands: Operands, tile: Persistent, first: Value | int = 0, every: int = 1
-) -> Iterator[tuple[Operands, Value, Value]]:
-    """A loop over this workgroup's tiles of real sums, or over every so many. Clusters deal them out in turn."""
-    k, (down, across), method = operands.m.k, tile.cluster, method_of(operands.form)
-    cluster, rank = divmod(k.group, down * across)
-    clusters = k.groups // (down * across)
-    for number in k.range(cluster + clusters * first, k.argument("tiles"), clusters * every):
-        product, row, column = locate_tile(number, *tile.cluster_results(operands.form))
-        further = rank % down * tile.m, rank % across * (tile.n // operands.form.twins)
-        yield operands.product(product), row * method.parts + further[0], column * method.parts + further[1]
-
-
-# Widths come in fine steps so that one of them fills the last wave. Pairs come both ways, since it pays most to share
-# the operand that arrives from memory.
+# Pairs are few, since neighbours' reads merge without them. They pay at the power limit, and on rows off cache lines.
 INSTANCES = (
-    *(Persistent(128, n, "m") for n in (256, 224, 208, 192, 144, 128, 112)),
-    *(Persistent(128, n, "n") for n in (192, 112)),
-    *(Persistent(128, n) for n in (160, 128, 96, 64)),
-    Persistent(128, 96, swapped=True),
-    Persistent(256, 64),
-    Persistent(256, 112, "m", swapped=True),
-    *(Persistent(128, n, "m", swapped=True) for n in (224, 176)),
-    *(Persistent(128, n, "n", swapped=True) for n in (192, 160, 144, 112, 96, 80)),
-    *(Persistent(128, n, "m", pingpong=True) for n in (192, 160)),
-    Persistent(128, 128, "n", pingpong=True),
-    Persistent(128, 128, pingpong=True),
-    Persistent(64, 128, pingpong=True),
-    Persistent(64, 112, "n", pingpong=True),
-    Persistent(64, 96, "m", pingpong=True),
-    *(Persistent(64, n, "n", pingpong=True, swapped=True) for n in (144, 96)),
+    *(Persistent(128, n, swapped=swapped) for swapped in (False, True) for n in (256, 192, 128, 96)),
+    Persistent(128, 64),
+    *(Persistent(192, n) for n in (192, 96, 64)),
+    Persistent(192, 192, swapped=True),
+    *(Persistent(256, 192, swapped=swapped) for swapped in (False, True)),
+    *(Persistent(m, n, pingpong=True) for m, n in ((128, 192), (128, 128), (64, 128))),
+    *(Persistent(m, 192, pingpong=True, swapped=True) for m in (128, 64)),
+    Persistent(128, 256, "m"),
+    Persistent(128, 192, "n", swapped=True),
+    Persistent(128, 192, "m", pingpong=True),
+    *(Persistent(m, 128, "n", pingpong=True) for m in (128, 64)),
+    *(Persistent(64, n, "n", pingpong=True, swapped=True) for n in (192, 128)),
 )

@@ -1,11 +1,11 @@
 """A ring of shared-memory stages between one thread that drives TMA and the warpgroups that multiply."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
 from math import prod
 from operator import itemgetter
 
+from tilewright.arrays.dtypes import u8
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.builder.fragments import Place
 from tilewright.integers import ceil_div, round_up
@@ -16,15 +16,12 @@ from tilewright.kernels.gpu.hopper.supply import Planes
 from tilewright.kernels.tensor import Tensor
 from tilewright.problem import Form, Gemm
 from tilewright.targets.launch import Argument
-from tilewright.targets.nvidia.hopper import (
-    Barriers,
-    Descriptor,
-    MappedTensor,
-    SwizzledTile,
-    sync_warp,
-)
+from tilewright.targets.nvidia.hopper import Barriers, MappedTensor, sync_warp
+from tilewright.targets.nvidia.wgmma import Descriptor, SwizzledTile
 
 BARRIER_BYTES = 1024  # set aside ahead of the stages, which start on a whole swizzle pattern
+_MOST_STAGES = 16
+_MOST_PANELS = 4  # whose corners the producer has registers for
 _FEW_READERS = 2
 _STREAMING = ("", "a", "b")
 
@@ -87,7 +84,13 @@ def sides_of(form: Form, outers: Place, sharers: Place = (1, 1), left: int = 0) 
     return a, b
 
 
-def ring_arguments(sides: Sequence[Side], factors: Sequence[Planes], grains: Sequence[int]) -> dict[str, Argument]:
+def stages_in(room: int, sides: Sequence[Side]) -> int:
+    return min(room // sum(map(Side.bytes, sides)), _MOST_STAGES)
+
+
+def ring_arguments(
+    sides: Sequence[Side], factors: Sequence[Planes], grains: Sequence[int], stages: int
+) -> dict[str, Argument]:
     """TMA takes three times as long over a line that is outside the operand, so it is given few of them.
 
     The last tile is moved back to end at the edge, give or take its side's grain. A tile that is larger than the
@@ -96,11 +99,17 @@ def ring_arguments(sides: Sequence[Side], factors: Sequence[Planes], grains: Seq
     The larger operand streams through L2 if its few readers all come at once.
     """
     extents = [planes[0].shape[-2] * side.fold for side, planes in zip(sides, factors, strict=True)]
-    arguments: dict[str, Argument] = {"stage_bytes": sum(map(Side.bytes, sides, extents))}
+    arguments: dict[str, Argument] = {
+        "stages": stages,
+        "stage_pitch": sum(map(Side.bytes, sides)),
+        "stage_bytes": sum(map(Side.bytes, sides, extents)),
+    }
     for side, planes, extent, grain in zip(sides, factors, extents, grains, strict=True):
         lines = side.box_lines - (side.outer - side.loaded(extent))
         arguments |= {f"{side.name}.map{i}": tensor_map(plane, side.tile.line, lines) for i, plane in enumerate(planes)}
-        arguments[f"{side.name}.last"] = max(round_up(extent, grain) - side.width, 0)
+        overhang = round_up(extent, side.width) - extent
+        arguments[f"{side.name}.last"] = max(extent + overhang % grain - side.width, 0)
+        arguments[f"{side.name}.lines"] = side.box_lines
     (few, other), (_, larger) = sorted(zip(extents, sides, strict=True), key=itemgetter(0))
     streams = few <= _FEW_READERS * other.width * larger.sharers and prod(factors[0][0].shape[:-2]) == 1
     return arguments | {"streaming": _STREAMING.index(larger.name) * streams}
@@ -126,7 +135,7 @@ def bytes_moved(problem: Gemm, factors: Sequence[Planes]) -> int:
 class _Position:
     """A stage, and the parity of the lap."""
 
-    def __init__(self, k: Builder, stages: int) -> None:
+    def __init__(self, k: Builder, stages: Value) -> None:
         self._k, self._stages = k, stages
         self._stage, self._parity = k.variable(k.index(0)), k.variable(k.index(0))
 
@@ -145,24 +154,24 @@ class _Position:
 
 
 class TensorRing:
-    """Every thread keeps its own position, which only the producer's and the consumers' calls move."""
+    """Every thread keeps its own position, which only the producer's and the consumers' calls move.
 
-    def __init__(self, k: Builder, sides: tuple[Side, Side], stages: int, reading_warps: int) -> None:
-        self.k, self.sides, self._stages = k, sides, stages
-        self._cluster = sides[0].sharers * sides[1].sharers
-        self._rank = k.machine.coordinate(k, "cluster_rank") if self._cluster > 1 else k.index(0)
+    A stage holds the left tiles and then the right ones. A launch may load those narrower, and so have more stages.
+    """
+
+    def __init__(self, k: Builder, sides: tuple[Side, Side], room: int, most_stages: int, reading_warps: int) -> None:
+        self.k, self.sides, self._stages, self._pitch = k, sides, k.argument("stages"), k.argument("stage_pitch")
+        self._sharers = sides[0].sharers * sides[1].sharers
+        self._rank = k.machine.coordinate(k, "cluster_rank") if self._sharers > 1 else k.index(0)
         self._maps = [
             [MappedTensor.argument(k, f"{s.name}.map{i}") for i in range(s.staging.planes * s.twins)] for s in sides
         ]
-        self._full = Barriers.allocate(k, "full", stages, arrivals=1)
-        # A stage is filled by the whole cluster, so it is free once the whole cluster has read it.
-        self._free = Barriers.allocate(k, "free", stages, arrivals=reading_warps * self._cluster)
+        self._full = Barriers.allocate(k, "full", most_stages, arrivals=1)
+        # A stage is filled by all that share tiles, so it is free once they all have read it.
+        self._free = Barriers.allocate(k, "free", most_stages, arrivals=reading_warps * self._sharers)
         with k.shared_scope():  # whatever is allocated next may be used once the ring has drained
-            self._tiles = [
-                k.shared(f"{s.name} tiles", s.tile.dtype, stages * s.bytes() // s.tile.dtype.size, align=1024)
-                for s in sides
-            ]
-        self.position = _Position(k, stages)
+            self.memory = k.shared("stages", u8, room, align=1024)
+        self.position = _Position(k, self._stages)
 
     def initialise(self) -> None:
         """For one thread, ahead of a barrier."""
@@ -171,8 +180,9 @@ class TensorRing:
         self._full.initialise()
         self._free.initialise()
 
-    def tile(self, side: int, stage: Value, plane: int = 0) -> Pointer:
-        return self._tiles[side] + (stage * self.sides[side].staging.planes + plane) * self.sides[side].tile.elements
+    def tile(self, side: int, stage: Value | int, plane: int = 0) -> Pointer:
+        tile, start = self.sides[side].tile, self.memory + side * self.sides[0].bytes()
+        return (start + stage * self._pitch).cast(tile.dtype) + plane * tile.elements
 
     def produce(
         self, sources: Sequence[tuple[Tensor, Value]], batch: Sequence[Value], first: Value, steps: Value
@@ -195,6 +205,7 @@ class TensorRing:
         streaming: str,
     ) -> None:
         k, matrices = self.k, [map_coordinates(tensor, batch) for tensor, _ in sources]
+        sharers = k.index((1 << self._sharers) - 1) << (self._rank & -self._sharers)
         for step in k.range(first, first + steps):
             with k.when(step == first):  # in the loop, or ptxas would put the arithmetic above behind it
                 k.machine.await_earlier_kernels(k)
@@ -202,31 +213,32 @@ class TensorRing:
             self._free.wait(stage, parity ^ 1)
             self._full.arrive_expecting(stage, k.argument("stage_bytes"))
             for index, (side, (_, outer)) in enumerate(zip(self.sides, sources, strict=True)):
-                boxes = self._boxes(side, outer // side.fold, step * side.tile.depth)
-                for (offset, corner), (number, tensor) in product(boxes, enumerate(self._maps[index])):
-                    twin, plane = divmod(number, side.staging.planes)
-                    tensor.load(
-                        self.tile(index, stage, plane) + side.tile.offset(twin * side.width, 0) + offset,
-                        [*corner, *matrices[index]],
-                        self._full.first + stage,
-                        copies=side.sharers,
-                        once=side.name == streaming,
-                    )
+                for offset, corner in self._boxes(side, outer // side.fold, step * side.tile.depth):
+                    for number, tensor in enumerate(self._maps[index]):
+                        twin, plane = divmod(number, side.staging.planes)
+                        tensor.load(
+                            self.tile(index, stage, plane) + side.tile.offset(twin * side.width, 0) + offset,
+                            [*corner, *matrices[index]],
+                            self._full.first + stage,
+                            to=sharers if side.sharers > 1 else None,
+                            once=side.name == streaming,
+                        )
             self.position.advance()
 
-    def _boxes(self, side: Side, outer: Value, depth: Value) -> list[tuple[Value, tuple[Value, Value]]]:
+    def _boxes(self, side: Side, outer: Value, depth: Value) -> Iterator[tuple[Value, tuple[Value, Value]]]:
         """This workgroup's parts of a tile: where each goes in its stage, and its corner in the tensor."""
-        line = self._rank * side.box_lines if side.sharers > 1 else self.k.index(0)
+        k, tile = self.k, side.tile
+        line = self._rank % self._sharers * k.argument(f"{side.name}.lines") if side.sharers > 1 else k.index(0)
         if side.k_major:
-            return [(line * side.tile.line, (depth, outer + line))]
-        return [
-            (line * side.tile.line + side.tile.offset(panel, 0), (outer + panel, depth + line))
-            for panel in range(0, side.width, side.tile.line)
-        ]
+            yield line * tile.line, (depth, outer + line)
+            return
+        is_looped = side.width > _MOST_PANELS * tile.line
+        for panel in k.range(0, side.width, tile.line) if is_looped else range(0, side.width, tile.line):
+            yield line * tile.line + panel * tile.depth, (outer + panel, depth + line)
 
     def await_readers(self) -> None:
         """For the producer, at its end: a workgroup must outlive the arrivals that its peers send it."""
-        for _ in self.k.range(0, self._stages if self._cluster > 1 else 0):
+        for _ in self.k.range(0, self._stages if self._sharers > 1 else 0):
             stage, parity = self.position.now
             self._free.wait(stage, parity ^ 1)
             self.position.advance()
@@ -234,8 +246,8 @@ class TensorRing:
     def describing(self, side: int, row: Value | int = 0) -> Callable[[Value], list[Descriptor]]:
         """For a consumer: a function that tells wgmma of a stage's planes of one side, from `row` on."""
         tile, planes = self.sides[side].tile, self.sides[side].staging.planes
-        first = tile.describe(self._tiles[side] + row * tile.depth)
-        return lambda stage: [first + stage * (planes * tile.elements) + i * tile.elements for i in range(planes)]
+        first, pitch = tile.describe(self.tile(side, 0) + row * tile.depth), self._pitch // 16
+        return lambda stage: [first.nth(stage, pitch).at(i * tile.outer) for i in range(planes)]
 
     def await_stage(self) -> Value:
         """For a consumer: the next stage, once it is full."""
@@ -248,5 +260,5 @@ class TensorRing:
         lane = self.k.lane
         if self.sides[0].staging.by_lanes:
             sync_warp(self.k)
-        tells = lane < self._cluster if where is None else where & (lane < self._cluster)
-        self._free.arrive(stage, where=tells, rank=lane if self._cluster > 1 else None)
+        tells = lane < self._sharers if where is None else where & (lane < self._sharers)
+        self._free.arrive(stage, where=tells, rank=self._rank ^ lane if self._sharers > 1 else None)

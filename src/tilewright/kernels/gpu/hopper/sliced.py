@@ -18,16 +18,23 @@ from tilewright.kernels.gpu.hopper.consumer import Consumer, Scales
 from tilewright.kernels.gpu.hopper.family import Factors, HopperInstance
 from tilewright.kernels.gpu.hopper.method import Method, method_of
 from tilewright.kernels.gpu.hopper.rendezvous import SharedOutSums
-from tilewright.kernels.gpu.hopper.ring import BARRIER_BYTES, Side, TensorRing, bytes_moved, ring_arguments, sides_of
+from tilewright.kernels.gpu.hopper.ring import (
+    BARRIER_BYTES,
+    Side,
+    TensorRing,
+    bytes_moved,
+    ring_arguments,
+    sides_of,
+    stages_in,
+)
 from tilewright.kernels.operands import Operands
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Kernel, Schedule
 from tilewright.targets.nvidia import hopper
 from tilewright.targets.nvidia.chips import ACCUMULATOR_16X8
-from tilewright.targets.nvidia.hopper import WARP, WARPGROUP, WGMMA_M
-
-_MAX_STAGES, _LOADS = 16, 32
+from tilewright.targets.nvidia.hopper import WARP, WARPGROUP
+from tilewright.targets.nvidia.wgmma import WGMMA_M
 
 T = TypeVar("T")
 
@@ -52,6 +59,11 @@ class Sliced(HopperInstance):
         return 2 if self.m + self.n < 2 * WGMMA_M else 1
 
     @property
+    def loads(self) -> int:
+        """The runs of others' sums that a thread has registers for."""
+        return 16 if self.resident > 1 else 28
+
+    @property
     def is_swapped(self) -> bool:
         return self.m <= self.n
 
@@ -70,9 +82,9 @@ class Sliced(HopperInstance):
     def sides(self, form: Form) -> tuple[Side, Side]:
         return sides_of(form, (self.m, self.n), left=int(self.is_swapped))
 
-    def stages(self, form: Form, shared_bytes: int) -> int:
-        room = shared_bytes // self.resident - 2 * BARRIER_BYTES  # the driver keeps as much again for each group
-        return min(room // sum(map(Side.bytes, self.sides(form))), _MAX_STAGES)
+    def room(self, shared_bytes: int) -> int:
+        """For the ring. The driver keeps as much as the barriers take for each workgroup."""
+        return shared_bytes // self.resident - 2 * BARRIER_BYTES
 
     def tile_refusal(self, problem: Gemm, method: Method) -> str | None:
         if method.parts > 1:
@@ -81,6 +93,8 @@ class Sliced(HopperInstance):
             return "its columns cannot be shared out between two products"
         if self.threads * VECTOR_BYTES % (self.n * problem.form.accumulator.size):
             return "its threads cannot share out rows of so many f64 sums"
+        if method.splits_late and min(self.m, self.n) > 96:
+            return "it has no registers to split its rows in"
         _, right = self.as_operands(problem.form.a, problem.form.b.transposed)
         return consumer.refusal(method, WGMMA_M, min(self.m, self.n), right) or size_refusal(problem, self.m, self.n)
 
@@ -93,10 +107,10 @@ class Sliced(HopperInstance):
     def _best_grid(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> tuple[float, Grid]:
         sides, consumers = self.as_operands(*self.sides(problem.form)), max(self.m, self.n) // WGMMA_M
         step = consumer.step_cost(sides, self.as_operands(*factors), WGMMA_M, consumers)
-        stages, moved = self.stages(problem.form, chip.shared_bytes), bytes_moved(problem, factors)
+        stages, moved = stages_in(self.room(chip.shared_bytes), sides), bytes_moved(problem, factors)
 
         def seconds(grid: Grid) -> float:
-            work = cost.grid_work(grid, step, stages - 1, self.threads, self.resident, _LOADS // self.resident)
+            work = cost.grid_work(grid, step, stages - 1, self.threads, self.resident, self.loads)
             return cost.sustained(cost.seconds(work._replace(memory_bytes=moved), cost.SLICED, chip), work, chip)
 
         return min(
@@ -111,14 +125,16 @@ class Sliced(HopperInstance):
         kernel = Kernel(sliced_gemm, (form, self), self.threads)
         grains = (self.m, self.n) if form.is_scaled else (8, 8)
         _, grid = self._best_grid(problem, factors, chip, splits)
-        return grid.schedule(kernel, ring_arguments(self.sides(form), factors, grains))
+        stages = stages_in(self.room(chip.shared_bytes), self.sides(form))
+        return grid.schedule(kernel, ring_arguments(self.sides(form), factors, grains, stages))
 
 
 def sliced_gemm(k: Builder, form: Form, tile: Sliced) -> None:
     """One thread loads the slice; warpgroups multiply it; then all add up the slices and store."""
     k.resident_groups = tile.resident
     method, (a, b) = method_of(form), tile.sides(form)
-    ring = TensorRing(k, tile.as_operands(a, b), tile.stages(form, k.machine.shared_bytes), tile.consumer_warps)
+    room = tile.room(k.machine.shared_bytes)
+    ring = TensorRing(k, tile.as_operands(a, b), room, stages_in(room, (a, b)), tile.consumer_warps)
     staged = SharedOutSums(k, form, tile.m, tile.n)  # lies over the ring
     with k.when(k.thread == 0):
         ring.initialise()
@@ -151,7 +167,7 @@ def sliced_gemm(k: Builder, form: Form, tile: Sliced) -> None:
     k.branch(warp == tile.consumer_warps, produce, consume)
     k.machine.await_earlier_kernels(k)
     staged.skip(work.row - row, work.column - column)
-    staged.finish(operands, work, work.row, work.tile, _LOADS // tile.resident)
+    staged.finish(operands, work, work.row, work.tile, tile.loads)
 
 
 INSTANCES = (

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product
 
 from tilewright.arrays.dtypes import DType
 from tilewright.builder import Builder, Pointer, Value, complex_numbers
@@ -13,11 +15,12 @@ from tilewright.matrix import Access, Matrix
 from tilewright.problem import Form, Gemm
 from tilewright.targets.launch import Argument
 from tilewright.targets.nvidia import hopper
-from tilewright.targets.nvidia.hopper import WARP, WARPGROUP, WGMMA_M, MappedTensor
+from tilewright.targets.nvidia.hopper import WARP, WARPGROUP, MappedTensor
+from tilewright.targets.nvidia.wgmma import WGMMA_M
 
 ROWS, LINE_BYTES = 16, 128
 WARP_BYTES = 2 * ROWS * LINE_BYTES  # two buffers: TMA reads one while the warp fills the other
-_MOST_SUMS_WITH_EPILOGUE = 128  # for each thread
+_EPILOGUE_REGISTERS = 96
 _FETCHED_BYTES = 64  # what L2 takes from memory at a time
 
 Corner = tuple[Value, Value]
@@ -33,17 +36,11 @@ def _line(out: DType) -> int:
     return LINE_BYTES // out.size if _is_buffered(out) else 16
 
 
-def refusal(problem: Gemm, rows: int, columns: int) -> str | None:
-    """Why a warpgroup cannot store a tile of this size."""
-    if columns < _line(problem.out.dtype):
-        return "its rows are shorter than the lines that it stores"
-    if (
-        problem.form.has_epilogue
-        and rows * columns * problem.form.accumulator.part.size // 4 // WARPGROUP > _MOST_SUMS_WITH_EPILOGUE
-    ):
+def refusal(problem: Gemm, rows: int, columns: int, registers: int) -> str | None:
+    """Why a warpgroup cannot store a tile of this size, with so many registers for each thread."""
+    held = rows * columns * problem.form.accumulator.part.size // 4 // WARPGROUP
+    if problem.form.has_epilogue and held > registers - _EPILOGUE_REGISTERS:
         return "its sums leave no registers for an epilogue"
-    if problem.may_update_in_place and columns % _line(problem.out.dtype):
-        return "it stores some columns twice, which would go wrong if c were out"
     return None
 
 
@@ -63,15 +60,21 @@ def effort(problem: Gemm, rows: int, columns: int) -> float:
     lines = min(rows, problem.m) * ceil_div(min(columns, problem.n) * max(out.dtype.size, 2), LINE_BYTES)
     if out.dtype.size >= 8:  # a few lanes' results fill a sector of L2, whichever way they lie
         return lines * problem.epilogue_weight
-    way = cost.BY_LANES if not is_mapped(out) else 1 + cost.STRADDLED * out.straddling
+    is_cut = out.row_major and columns < problem.n and columns % _line(out.dtype) != 0
+    way = cost.BY_LANES if not is_mapped(out) else 1 + cost.STRADDLED * max(out.straddling, is_cut)
     return lines * (way + cost.TRANSPOSED * (not out.row_major) + problem.epilogue_weight - 1)
 
 
-def store_arguments(out: Matrix) -> dict[str, Argument]:
-    if not is_mapped(out):
-        return {"out.mapped": 0, "out.map": b""}
-    box = (LINE_BYTES // out.dtype.size, ROWS)
-    return {"out.mapped": 1, "out.map": tensor_map(out, *(box if out.row_major else box[::-1]))}
+def store_arguments(out: Matrix, width: int) -> dict[str, Argument]:
+    """A second map serves the last columns of a tile, if they fill no whole line."""
+    line = _line(out.dtype)
+    maps = [
+        tensor_map(out, columns, ROWS, pitch=line) if out.row_major else tensor_map(out, ROWS, columns)
+        for columns in (line, width % line)
+        if columns and is_mapped(out)
+    ]
+    first, rest, *_ = *maps, b"", b""
+    return {"out.maps": len(maps), "out.map0": first, "out.map1": rest}
 
 
 def prefetch_inputs(operands: Operands, corner: Corner, rows: int, columns: int) -> None:
@@ -93,16 +96,20 @@ def prefetch_inputs(operands: Operands, corner: Corner, rows: int, columns: int)
             hopper.prefetch(tensor.at(k.minimum(row, operands.m - 1), k.minimum(column, operands.n - 1)))
 
 
-def warp_store(k: Builder, form: Form, buffers: Pointer) -> "WarpStore":
-    return _BufferedStore(k, form.out, buffers) if _is_buffered(form.out.dtype) else _DirectStore(k, form.out)
+def warp_store(k: Builder, out: Access, buffers: Pointer, sums: int) -> "WarpStore":
+    """For a warpgroup of so many sums. With the most, rows that TMA cannot store go singly, which compiles sooner."""
+    rows_at_once = 4 if sums <= 128 * WARPGROUP else 1
+    return _BufferedStore(k, out, buffers, rows_at_once) if _is_buffered(out.dtype) else _DirectStore(k, out)
 
 
 class WarpStore(ABC):
     def __init__(self, k: Builder, out: Access) -> None:
-        self._k, self._line = k, _line(out.dtype)
+        self._k, self._line, self._lane = k, _line(out.dtype), k.lane
 
-    def store(self, operands: Operands, blocks: Sequence[Sequence[Value]], corner: Corner, owned: Corner) -> None:
-        """Finish this warp's rows of each block of real sums, the first of which start at `corner`.
+    def store(
+        self, operands: Operands, blocks: Sequence[Sequence[Value]], corner: Corner, owned: Corner, width: Value | int
+    ) -> None:
+        """Finish the first `width` columns of this warp's rows of each block of real sums, from `corner` on.
 
         What lies above or to the left of `owned` is another tile's to store.
         """
@@ -110,14 +117,17 @@ class WarpStore(ABC):
         parts = 2 if form.accumulator.is_complex else 1
         if form.twins > 1:  # a fragment's sums are followed by its twin's
             blocks = [[k.vector(pair) for pair in zip(x, x[len(x) // 2 :], strict=False)] for x in blocks]
+        self._lane = k.machine.pin(k.lane)  # or all that follows from it would hold registers during the sums
+        above, before = owned[0] - corner[0], owned[1] - corner[1]
+        rows, columns = operands.m * parts - corner[0], k.minimum(operands.n * parts - corner[1], width)
         for fragments, down, across in self._lines(blocks, rolled=form.has_epilogue and form.twins == 1):
-            row, column = corner[0] + down, corner[1] + across
-            is_new = (row + ROWS > owned[0]) & (column + self._line > owned[1])
-            with k.when(is_new & (row < operands.m * parts) & (column < operands.n * parts)):
-                self._finish(operands, fragments, row, column)
+            is_new = (above < down + ROWS) & (before < across + self._line)
+            with k.when(is_new & (rows > down) & (columns > across)):
+                self._finish(operands, fragments, corner[0] + down, corner[1] + across, k.index(width - across))
 
     @abstractmethod
-    def _finish(self, operands: Operands, fragments: Sequence[Value], row: Value, column: Value) -> None: ...
+    def _finish(self, operands: Operands, fragments: Sequence[Value], row: Value, column: Value, left: Value) -> None:
+        """So many columns are `left` of the tile."""
 
     def close(self) -> None:
         """Shared memory must outlive the stores that read it."""
@@ -125,7 +135,7 @@ class WarpStore(ABC):
 
     def _pairs(self, fragments: Sequence[Value], row: Value, column: Value) -> Iterator[Sums]:
         """This lane's sums, two neighbours of each twin at a time, and their row and column."""
-        my_row, my_column = row + self._k.lane // 4, column + self._k.lane % 4 * 2
+        my_row, my_column = row + self._lane // 4, column + self._lane % 4 * 2
         for index, fragment in enumerate(fragments):
             for half in (0, 2):
                 pairs = [fragment[first : first + 2] for first in range(half, fragment.width, 4)]
@@ -136,11 +146,10 @@ class WarpStore(ABC):
     ) -> Iterator[tuple[Sequence[Value], Value | int, Value | int]]:
         """The fragments of each buffer's worth, and where they start.
 
-        If lines do not divide the width, the last overlaps the one before. `rolled` makes this a loop in the
-        kernel, which costs a move for each sum, and saves compiling an epilogue many times over.
+        `rolled` makes this a loop in the kernel, which costs a move for each sum, and saves compiling an epilogue
+        many times over.
         """
-        k, width = self._k, 8 * len(blocks[0])
-        starts = (*range(0, width - self._line, self._line), width - self._line)
+        k, starts = self._k, range(0, 8 * len(blocks[0]), self._line)
         lines = [
             (fragments[start // 8 : (start + self._line) // 8], index * WGMMA_M, start)
             for index, fragments in enumerate(blocks)
@@ -152,29 +161,29 @@ class WarpStore(ABC):
         held = [k.variable(fragment) for fragment in lines[0][0]]
         for turn in k.range(0, len(lines)):
             block, place = divmod(turn, len(starts))
-            yield [each.value for each in held], block * WGMMA_M, k.minimum(place * self._line, starts[-1])
+            yield [each.value for each in held], block * WGMMA_M, place * self._line
             for number, (fragments, _, _) in enumerate(lines[1:]):
                 with k.when(turn == number):
-                    for each, fragment in zip(held, fragments, strict=True):
+                    for each, fragment in zip(held, fragments, strict=False):
                         each.value = fragment
 
 
 class _DirectStore(WarpStore):
     """Each lane stores its own results."""
 
-    def _finish(self, operands: Operands, fragments: Sequence[Value], row: Value, column: Value) -> None:
+    def _finish(self, operands: Operands, fragments: Sequence[Value], row: Value, column: Value, left: Value) -> None:
         if operands.form.accumulator.is_complex:
             runs = self._complex_sums(operands.form, fragments, row, column)
         else:
             runs = self._pairs(fragments, row, column)
         for results, down, across in [(operands.epilogue(*run), *run[1:]) for run in runs]:
             with self._k.when(down < operands.m):
-                operands.out.write(down, across, results, operands.n - across)
+                operands.out.write(down, across, results, self._k.minimum(operands.n, column + left) - across)
 
     def _complex_sums(self, form: Form, fragments: Sequence[Value], row: Value, column: Value) -> Iterator[Sums]:
         """Even rows hold b times the real part of a, and odd ones b times the imaginary: lanes trade them."""
-        k, is_odd = self._k, self._k.lane & 4 != 0
-        my_row, my_column = row // 2 + k.lane // 8 + (k.lane & 4), column // 2 + k.lane % 4
+        k, is_odd = self._k, self._lane & 4 != 0
+        my_row, my_column = row // 2 + self._lane // 8 + (self._lane & 4), column // 2 + self._lane % 4
         for index, fragment in enumerate(fragments):
             upper, lower = fragment[:2], fragment[2:]
             theirs = k.machine.exchange(k.select(is_odd, upper, lower), 4)
@@ -190,15 +199,19 @@ class _DirectStore(WarpStore):
 class _BufferedStore(WarpStore):
     """Results pass through shared memory, 16 rows of 128 bytes at a time, which lie there as in `out`."""
 
-    def __init__(self, k: Builder, out: Access, buffers: Pointer) -> None:
+    def __init__(self, k: Builder, out: Access, buffers: Pointer, rows_at_once: int) -> None:
         super().__init__(k, out)
+        self._rows_at_once = rows_at_once
         self._buffers, self._row_major, self._piece = buffers.cast(out.dtype), out.row_major, 16 // out.dtype.size
-        self._map, self._mapped = MappedTensor.argument(k, "out.map"), k.argument("out.mapped") != 0
+        self._maps, self._mapped = [MappedTensor.argument(k, f"out.map{i}") for i in (0, 1)], k.argument("out.maps") > 0
+        for number, each in enumerate(self._maps):
+            with k.when((k.thread == 0) & (k.argument("out.maps") > number)):
+                each.prefetch_map()
         self._turn = k.variable(k.index(0))
 
-    def _finish(self, operands: Operands, fragments: Sequence[Value], row: Value, column: Value) -> None:
+    def _finish(self, operands: Operands, fragments: Sequence[Value], row: Value, column: Value, left: Value) -> None:
         results = [operands.epilogue(*pair) for pair in self._pairs(fragments, row, column)]
-        self._send(operands, self._fill(results), row, column)
+        self._send(operands, self._fill(results), row, column, left)
 
     def _swizzled(self, buffer: Pointer, row: Value, column: Value) -> Pointer:
         """TMA's swizzle: every 128 bytes, the 16-byte pieces of a line are permuted anew."""
@@ -213,40 +226,42 @@ class _BufferedStore(WarpStore):
         hopper.await_stores(k, in_flight=1)
         hopper.sync_warp(k)
         if buffer.dtype.bits == 16:
-            row, column = k.lane & 8, k.lane // 16 * 8  # of the block that this lane points into
-            row, column = (row + k.lane % 8, column) if self._row_major else (row, column + k.lane % 8)
+            row, column = self._lane & 8, self._lane // 16 * 8  # of the block that this lane points into
+            row, column = (row + self._lane % 8, column) if self._row_major else (row, column + self._lane % 8)
             for first in range(0, len(pairs), 4):
                 place = self._swizzled(buffer, row, column + first * 4)
                 hopper.store_blocks(place, pairs[first : first + 4], transpose=not self._row_major)
         else:
             for index, pair in enumerate(pairs):
-                row, column = k.lane // 4 + index % 2 * 8, k.lane % 4 * 2 + index // 2 * 8
+                row, column = self._lane // 4 + index % 2 * 8, self._lane % 4 * 2 + index // 2 * 8
                 for step, run in enumerate([pair] if self._row_major else pair):
                     self._swizzled(buffer, row, column + step).store(run, align=4 * run.width)
         hopper.publish_to_copy_engine(k)
         hopper.sync_warp(k)
         return buffer
 
-    def _send(self, operands: Operands, buffer: Pointer, row: Value, column: Value) -> None:
-        k = self._k
+    def _send(self, operands: Operands, buffer: Pointer, row: Value, column: Value, left: Value) -> None:
+        k, columns = self._k, self._k.minimum(operands.n - column, left)
 
         def by_copy_engine() -> None:
             corner = [column, row] if self._row_major else [row, column]
-            with k.when(k.lane == 0):
-                self._map.store(buffer, [*corner, *map_coordinates(operands.out, operands.batch)])
+            corner += map_coordinates(operands.out, operands.batch)
+            with k.when(self._lane == 0):
+                k.branch(left >= self._line, *(partial(each.store, buffer, corner) for each in self._maps))
 
         def by_lanes(places: Sequence[Corner]) -> None:
             values = [self._swizzled(buffer, *place).load() for place in places]
             for (down, across), value in zip(places, values, strict=True):
-                inside = (row + down < operands.m) & (column + across < operands.n)
+                inside = (row + down < operands.m) & (across < columns)
                 operands.out.starting_at(row, column).at(down, across).store(value, where=inside)
 
         def row_by_row() -> None:
-            for first in k.range(0, k.minimum(operands.m - row, ROWS), 4):
-                by_lanes([(first + down, k.lane + more) for down in range(4) for more in range(0, self._line, WARP)])
+            runs = list(product(range(self._rows_at_once), range(0, self._line, WARP)))
+            for first in k.range(0, k.minimum(operands.m - row, ROWS), self._rows_at_once):
+                by_lanes([(first + down, self._lane + more) for down, more in runs])
 
         def column_by_column() -> None:
-            for first in k.range(0, k.minimum(operands.n - column, self._line), 8):
-                by_lanes([(k.lane % ROWS, first + more + k.lane // ROWS) for more in range(0, 8, WARP // ROWS)])
+            for first in k.range(0, k.minimum(columns, self._line), 8):
+                by_lanes([(self._lane % ROWS, first + more + self._lane // ROWS) for more in range(0, 8, WARP // ROWS)])
 
         k.branch(self._mapped, by_copy_engine, row_by_row if self._row_major else column_by_column)

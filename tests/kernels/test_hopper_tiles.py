@@ -1,0 +1,143 @@
+"""Hopper's tiles at their edges: narrowed, moved back, sat out, and stored in every way."""
+
+import numpy as np
+import pytest
+
+from tilewright.kernels import instances_for
+from tilewright.kernels.gpu.hopper.deal import Deal
+from tilewright.kernels.gpu.hopper.persistent import Persistent
+from tilewright.targets import GPUS
+
+from support import (
+    TORCH_GPU,
+    assert_product,
+    bf16,
+    e4m3,
+    f16,
+    f32,
+    f64,
+    factors,
+    i8,
+    i32,
+    normal,
+    on,
+    poisoned,
+    routine_for,
+    small_integers,
+    widened,
+)
+
+
+def supported_or_skip(backend, name, a, b, **options):
+    listed = {each.name: each for each in backend.instances(a, b, all=True, **options)}
+    if name not in listed:
+        pytest.skip("this GPU is no Hopper")
+    assert listed[name].supported, listed[name].reason
+
+
+WAYS_TO_STORE = [
+    "hopper_128x128",
+    "hopper_128x192_pairn_swapped",
+    "hopper_192x64",
+    "hopper_128x128_pingpong_pairn",
+    "hopper_sliced_32x64",
+]
+
+
+@on(TORCH_GPU)
+@pytest.mark.parametrize("name", WAYS_TO_STORE)
+@pytest.mark.parametrize(("out_type", "n"), [(bf16, 1000), (f32, 1000), (f16, 999), (f32, 999)])
+def test_hopper_epilogues_and_unaligned_results(backend, name, out_type, n):
+    a, b = factors(777, n, 200, bf16, "NT", (2,))
+    terms = {"alpha": np.array([0.25], f32), "bias": normal((n,), f32), "activation": "silu"}
+    supported_or_skip(backend, name, a, b, out_dtype=out_type, **terms)
+    out = backend.matmul(a, b, out=poisoned((2, 777, n), out_type), instance=name, **terms)
+    assert_product(out, a, b, **terms)
+    terms["alpha"][...] = 0
+    out = backend.matmul(poisoned(a.shape, bf16), b, out=out, instance=name, **terms)
+    assert_product(out, a, b, **terms)
+
+
+@on(TORCH_GPU)
+@pytest.mark.parametrize(
+    "name",
+    ["hopper_128x256_pairm", "hopper_128x128_pingpong", "hopper_sliced_64x64"],
+)
+@pytest.mark.parametrize(("out_type", "m", "n"), [(bf16, 1000, 1000), (f32, 777, 1016), (f16, 1001, 999)])
+def test_tiles_that_overlap_at_the_edge_update_c_in_place_once(backend, name, out_type, m, n):
+    a, b = factors(m, n, 72, bf16, "NT", fill=small_integers)
+    c = small_integers((m, n), out_type, 3)
+    expected = (a.astype(f64) @ b.astype(f64) + 2 * c.astype(f64)).astype(out_type)
+    supported_or_skip(backend, name, a, b, c=c, beta=2, out=c)
+    assert backend.matmul(a, b, c=c, beta=2, out=c, instance=name).tobytes() == expected.tobytes()
+
+
+def named(name):
+    return next(each for each in instances_for(GPUS["sm_90"]) if each.name == name)
+
+
+@on(TORCH_GPU)
+@pytest.mark.parametrize(
+    ("name", "dtype", "out_type", "in_place"),
+    [
+        ("hopper_128x256_pairm", bf16, bf16, False),
+        ("hopper_128x192", f16, f32, True),
+        ("hopper_128x192_pingpong_swapped", bf16, f32, False),
+        ("hopper_64x128_pingpong_pairn_swapped", bf16, bf16, True),
+        ("hopper_128x128_pingpong_pairn", i8, i32, False),
+        ("hopper_192x192_swapped", bf16, bf16, False),
+        ("hopper_256x192", bf16, bf16, False),
+        ("hopper_128x64", bf16, bf16, True),
+        ("hopper_64x128_pingpong", bf16, e4m3, False),
+    ],
+)
+def test_one_kernel_serves_every_width(backend, monkeypatch, name, dtype, out_type, in_place):
+    """Over one wave and several, with a last tile that is moved back, and with rows that TMA cannot store."""
+    tile, fill = named(name), lambda shape, dtype, *seed: np.sign(small_integers(shape, f32, *seed)).astype(dtype)
+    widths = tile.widths(routine_for("sm_90", 512, 512, 512, np.dtype(dtype).name, "NT").problem.form)
+    assert len(widths) >= 4
+    for turn, width in enumerate(widths):
+        monkeypatch.setattr(Persistent, "deal", lambda _, p, chip, w=width: Deal.of(p, chip, (tile.m, w), tile.parts))
+        sizes = (328, 8 * width - 72 - turn % 4 // 3)[:: -1 if tile.swapped else 1]
+        batch = (19,) if turn % 2 else ()
+        a, b = factors(*sizes, 592, dtype, "NT", batch, fill)
+        c = fill((*batch, *sizes), out_type, 3) if in_place else poisoned((*batch, *sizes), out_type)
+        expected = a.astype(f32) @ b.astype(f32) + (2 * c.astype(f32) if in_place else 0)
+        terms = {"c": c, "beta": 2} if in_place else {}
+        supported_or_skip(backend, name, a, b, out=c, **terms)
+        out = backend.matmul(a, b, out=c, instance=name, **terms)
+        assert np.array_equal(widened(out), widened(expected.astype(out_type))), width
+
+
+@on(TORCH_GPU)
+@pytest.mark.parametrize(
+    "name", ["hopper_128x256_pairm", "hopper_128x192_pingpong_pairm", "hopper_192x192_swapped", "hopper_128x128"]
+)
+def test_consumers_past_an_edge_sit_their_tiles_out_and_come_back(backend, name):
+    for m, n in [(136, 200), (264, 520), (328, 72), (456, 392)]:
+        a, b = factors(m, n, 712, bf16, "NT", (70,), small_integers)
+        supported_or_skip(backend, name, a, b, out_dtype=f32)
+        out = backend.matmul(a, b, out=poisoned((70, m, n), f32), instance=name)
+        assert np.array_equal(out, a.astype(f32) @ b.astype(f32))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_launch_covers_its_product_with_clusters_that_all_run_at_once(seed):
+    chip, draw = GPUS["sm_90"], np.random.default_rng(seed)
+    for m, n in np.exp(draw.uniform(4, 9, (8, 2))).astype(int).tolist():
+        problem = routine_for("sm_90", m, 8 * (n // 8), 512, "bf16", "NT").problem
+        for tile in (each for each in instances_for(chip) if isinstance(each, Persistent)):
+            (launch,), oriented = tile.schedule(problem, chip, 1).launches, tile.oriented(problem)
+            told, size = launch.arguments, tile.parts[0] * tile.parts[1]
+            assert told["order.across"] * told["width"] * tile.parts[1] >= oriented.n
+            assert told["tiles"] // told["order.across"] * tile.m * tile.parts[0] >= oriented.m
+            assert launch.groups % launch.cluster == launch.cluster % size == 0
+            assert launch.groups <= chip.units_for(launch.cluster)
+            spare = 0 if told["ring_in_buffers"] else tile.buffer_bytes
+            assert 2 * told["stage_pitch"] <= told["stages"] * told["stage_pitch"] < chip.shared_bytes - spare
+            assert not told["ring_in_buffers"] or told["tiles"] * size <= launch.groups
+
+
+def test_a_width_is_chosen_to_fill_the_wave():
+    deal = named("hopper_128x192").deal(routine_for("sm_90", 384, 6144, 4096, "bf16", "NT").problem, GPUS["sm_90"])
+    assert (deal.width, deal.tiles, deal.waves) == (144, 129, 1)
