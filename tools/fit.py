@@ -7,7 +7,9 @@ less than how they differ, since only the differences decide the pick.
 """
 
 import json
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import asdict, astuple, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -33,13 +35,14 @@ class Sample(NamedTuple):
     work: cost.Work  # with its memory traffic scaled to the nominal bandwidth
     others: float  # seconds that the rates do not decide, such as repacking
     seconds: float
+    sustained: float | None  # its time at the power limit
 
 
 def samples_of(number: int, row: dict[str, Any]) -> list[Sample]:
     nominal, problem = GPUS["sm_90"], Case(**row["case"]).request(CPU).problem.normalised(row.get("math", "default"))
     chip, found, estimate = replace(nominal, bandwidth=row["bandwidth"]), [], cost.seconds
     instances = {each.name: each for each in instances_for(chip)}
-    for name, splits, peers, seconds in row["trials"]:
+    for (name, splits, peers, seconds), sustained in zip_longest(row["trials"], row.get("sustained", ())):
         if name not in instances:
             continue
         in_a_burst = patch.object(cost, "sustained", lambda burst, *_: burst)  # as a survey times it
@@ -49,7 +52,7 @@ def samples_of(number: int, row: dict[str, Any]) -> list[Sample]:
             work, rates, _ = min((call.args for call in spy.call_args_list), key=lambda args: estimate(*args))
             family = next(each for each in FAMILIES if getattr(cost, each) is rates)
             scaled = work._replace(memory_bytes=work.memory_bytes * nominal.bandwidth / chip.bandwidth)
-            found.append(Sample(number, family, scaled, whole - estimate(work, rates, chip), seconds))
+            found.append(Sample(number, family, scaled, whole - estimate(work, rates, chip), seconds, sustained))
     return found
 
 
@@ -61,10 +64,10 @@ def stacked(works: list[cost.Work]) -> cost.Work:
 
 def fit(samples: list[Sample]) -> tuple[dict[str, cost.Rates], np.ndarray]:
     """The rates, and the estimates that they give."""
-    problems, families, _, others, measured = zip(*samples, strict=True)
+    problems, families, _, others, measured, _ = zip(*samples, strict=True)
     members = {family: np.array(families) == family for family in FAMILIES}
     works = {family: stacked([each.work for each in samples if each.family == family]) for family in FAMILIES}
-    names, counts = list(asdict(cost.TILED)), np.maximum(np.bincount(problems), 1)
+    names = list(asdict(cost.TILED))
     start = np.array([list(asdict(getattr(cost, family)).values()) for family in FAMILIES])
 
     def rates(shifts: np.ndarray) -> dict[str, cost.Rates]:
@@ -77,23 +80,48 @@ def fit(samples: list[Sample]) -> tuple[dict[str, cost.Rates], np.ndarray]:
             total[members[family]] += cost.seconds(works[family], each, GPUS["sm_90"])
         return total
 
+    best = _best_shifts(estimates, start.size, problems, measured)
+    return rates(best), estimates(best)
+
+
+def fit_energies(samples: list[Sample]) -> cost.Energies:
+    """From times in bursts and at the power limit."""
+    problems, _, works, others, bursts, measured = zip(*samples, strict=True)
+    work, start = stacked(list(works)), np.array(astuple(cost.ENERGIES))
+
+    def estimates(shifts: np.ndarray) -> np.ndarray:
+        energies = cost.Energies(*start * np.exp(shifts))
+        return others + cost.sustained(np.subtract(bursts, others), work, GPUS["sm_90"], energies)
+
+    return cost.Energies(*start * np.exp(_best_shifts(estimates, start.size, problems, measured)))
+
+
+def _best_shifts(estimates: Callable, count: int, problems: tuple[int, ...], measured: tuple[float, ...]) -> np.ndarray:
+    """The logarithms of the factors by which so many rates should change."""
+    counts = np.maximum(np.bincount(problems), 1)
+
     def errors(shifts: np.ndarray) -> np.ndarray:
         error = np.log(estimates(shifts) / measured)
         shared = (np.bincount(problems, error) / counts)[list(problems)]
         weighted = (error - (1 - _SHARED_WEIGHT) * shared) / counts[list(problems)] ** 0.25
         return np.concatenate([weighted, _PRIOR_WEIGHT * shifts])
 
-    best = least_squares(errors, np.zeros(start.size), loss="soft_l1", f_scale=0.03, max_nfev=40).x
-    return rates(best), estimates(best)
+    return least_squares(errors, np.zeros(count), loss="soft_l1", f_scale=0.03, max_nfev=40).x
+
+
+def as_source(name: str, record: cost.Rates | cost.Energies) -> str:
+    used = (f"{field}={float(f'{value:.3g}'):g}" for field, value in asdict(record).items() if value)
+    return f"{name} = {type(record).__name__}({', '.join(used)},)"
 
 
 def main(surveys: list[Path]) -> None:
     rows = [json.loads(line) for path in surveys for line in path.read_text().splitlines()]
     samples = [sample for number, row in enumerate(rows) for sample in samples_of(number, row)]
+    if limited := [each for each in samples if each.sustained and each.family != "TILED"]:
+        print(as_source("ENERGIES", fit_energies(limited)))
     rates, estimates = fit(samples)
     for family, fitted in rates.items():
-        used = {name: float(f"{value:.3g}") for name, value in asdict(fitted).items() if value}
-        print(f"{family} = Rates({', '.join(f'{name}={value:g}' for name, value in used.items())})")
+        print(as_source(family, fitted))
     measured, problems = np.array([each.seconds for each in samples]), np.array([each.problem for each in samples])
     errors, mine = np.log(estimates / measured), [problems == number for number in set(problems)]
     share = np.mean([measured[each].min() / measured[each][estimates[each].argmin()] for each in mine])

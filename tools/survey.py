@@ -3,6 +3,7 @@
     python tools/survey.py --seed 1 --count 40 --out survey.jsonl
 
 Results are not checked, and GPU times are short bursts from a cold L2: they rank instances, and are no benchmark.
+With --sustained, the first few instances of each problem also run long enough to meet the card's power limit.
 """
 
 import json
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from functools import cache, partial
+from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -36,7 +38,7 @@ from tilewright.targets.host.threads import allowed_cores
 from tilewright.targets.launch import Schedule
 from tilewright.targets.target import Target
 
-_BURST_SECONDS = 250e-6
+_BURST_SECONDS, _WARMING_SECONDS, _BLOCK_SECONDS = 250e-6, 0.025, 0.045
 
 
 class Trial(NamedTuple):
@@ -100,15 +102,21 @@ def _cache_filler() -> Any:
     return torch.zeros(24 << 20, device="cuda")
 
 
-def _time_on_gpu(calls: list[Callable[[int], object]], estimate: float) -> Callable[[], float]:
+def _captured(calls: list[Callable[[int], object]], count: int) -> tuple[Any, int]:
     import torch
 
-    graph, count = torch.cuda.CUDAGraph(), max(round(_BURST_SECONDS / estimate), 2)
-    stream = torch.cuda.current_stream().cuda_stream
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream().cuda_stream
     graph.capture_begin()
     for number in range(count):
         calls[number % len(calls)](stream)
     graph.capture_end()
+    return graph, count
+
+
+def _time_on_gpu(calls: list[Callable[[int], object]], estimate: float) -> Callable[[], float]:
+    import torch
+
+    graph, count = _captured(calls, max(round(_BURST_SECONDS / estimate), 2))
 
     def measure() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -122,7 +130,21 @@ def _time_on_gpu(calls: list[Callable[[int], object]], estimate: float) -> Calla
     return measure
 
 
-def survey(case: Case, rig: Any, math: str, listed: list[tuple[Trial, Schedule]]) -> dict[str, Any]:
+def _time_sustained(calls: list[Callable[[int], object]], estimate: float) -> float:
+    """The clock takes some tens of milliseconds to follow the load."""
+    import torch
+
+    graph, count = _captured(calls, len(calls) * ceil(_BURST_SECONDS / estimate / len(calls)))
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for seconds, event in ((_WARMING_SECONDS, start), (_BLOCK_SECONDS, end)):
+        for _ in range(replays := ceil(seconds / estimate / count)):
+            graph.replay()
+        event.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / (replays * count)
+
+
+def survey(case: Case, rig: Any, math: str, listed: list[tuple[Trial, Schedule]], sustained: int) -> dict[str, Any]:
     workload = Workload(case, rig, math)
     on_gpu, sets = rig.target.device.kind == "cuda", workload.sets
     address = (lambda array: array.data_ptr()) if on_gpu else (lambda array: array.ctypes.data)
@@ -146,6 +168,7 @@ def survey(case: Case, rig: Any, math: str, listed: list[tuple[Trial, Schedule]]
         "peer": seconds[-1] if on_gpu else None,
         "peer_name": peer_name if on_gpu else None,
         "trials": [(*trial, each) for (trial, _), each in zip(listed, seconds, strict=False)],
+        "sustained": [_time_sustained(calls, estimate) for calls in contenders[: min(sustained * on_gpu, len(listed))]],
     }
 
 
@@ -157,6 +180,7 @@ def main(
     math: str = "default",
     slack: float = float("inf"),
     variants: int = 1,
+    sustained: int = 0,
     limit: float = typer.Option(float("inf"), help="Stop after this many seconds of timing."),
     out: Path | None = None,
 ) -> None:
@@ -182,7 +206,7 @@ def main(
         for case, listed in zip(cases, listings, strict=True):
             if time.monotonic() > deadline:
                 break
-            row = survey(case, rig, math, listed)
+            row = survey(case, rig, math, listed, sustained)
             print(json.dumps(row), file=file, flush=True)
             pick, best = row["trials"][0], min(row["trials"], key=lambda trial: trial[-1])
             shares.append(best[-1] / pick[-1])
