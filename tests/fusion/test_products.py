@@ -49,6 +49,22 @@ def test_every_family_runs_an_epilogue_with_several_results(backend, sizes, layo
     assert ran
 
 
+@on(TORCH_GPU)
+@pytest.mark.parametrize("instance", ["hopper_128x192", "hopper_128x96", "hopper_128x128_swapped", "hopper_192x64"])
+@pytest.mark.parametrize("first_type", [f16, f64])
+def test_further_results_end_where_a_tile_does_in_the_middle_of_a_line(backend, instance, first_type):
+    def function(a, b):
+        h = (a @ b).astype(f32)
+        return np.maximum(h, 0).astype(first_type), h + 1
+
+    for m, n in [(301, 392), (440, 1096), (2056, 1160)]:
+        a, b = factors(m, n, 72, f16, "NT", fill=small_integers)
+        if instance not in [each.name for each in backend.instances(a, b)]:
+            pytest.skip("this GPU is no Hopper")
+        results, (_,) = fused(backend, function, a, b, instance=instance)
+        np.testing.assert_array_equal(results, function(widened(a), widened(b)))
+
+
 @on("cpu", "sim:sm_80", "sim:gfx1100", TORCH_GPU)
 @pytest.mark.parametrize(
     ("dtype", "layout", "split_k"), [(bf16, "NT", None), (f16, "NN", 3), (f32, "TN", None), (f64, "NT", 2)]

@@ -83,7 +83,7 @@ def named(name):
         ("hopper_128x256_pairm", bf16, bf16, False),
         ("hopper_128x192", f16, f32, True),
         ("hopper_128x192_pingpong_swapped", bf16, f32, False),
-        ("hopper_64x128_pingpong_pairn_swapped", bf16, bf16, True),
+        ("hopper_128x192_pairn_swapped", bf16, bf16, True),
         ("hopper_128x128_pingpong_pairn", i8, i32, False),
         ("hopper_192x192_swapped", bf16, bf16, False),
         ("hopper_256x192", bf16, bf16, False),

@@ -72,6 +72,12 @@ class Operands:
         one.b, one._inputs = one.twins[0], {name: tensor.matrix(one.batch) for name, tensor in self._inputs.items()}
         return one
 
+    def ending_at(self, column: Value) -> Operands:
+        """Without the columns from this one on, so that no result of the epilogue is written there."""
+        part = copy.copy(self)
+        part.n = column.k.minimum(self.n, column)
+        return part
+
     @property
     def epilogue_inputs(self) -> list[Tensor]:
         """Those whose elements it reads."""

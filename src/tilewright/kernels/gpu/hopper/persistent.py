@@ -92,10 +92,14 @@ class Persistent(HopperInstance):
         return (24, 240) if self.consumer_rows * self.n >= WARPGROUP * 128 else (40, consumer.USUAL_REGISTERS)
 
     def widths(self, form: Form) -> range:
-        """Those that a launch can choose from. Only plain sums narrow, and only where b has a line for each column."""
+        """Those that a launch can choose from. Only plain sums narrow, and only where b has a line for each column.
+
+        Narrowing takes instructions in every step, which would queue behind another consumer's epilogue.
+        """
         method, step = method_of(form), 16 if form.accumulator.is_integer else 8
         is_plain = method.on_wgmma and not method.promotes and method.parts == form.twins == 1
-        narrows = is_plain and method.is_k_major(form.b.transposed) and self.n % _NARROWING == 0
+        is_crowded = self.pingpong and form.has_epilogue
+        narrows = is_plain and not is_crowded and method.is_k_major(form.b.transposed) and self.n % _NARROWING == 0
         return range(self.n, max(self.n - _NARROWING, 8) if narrows else self.n - 1, -step)
 
     def sides(self, form: Form, width: int) -> tuple[Side, Side]:

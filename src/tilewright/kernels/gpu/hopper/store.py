@@ -118,8 +118,9 @@ class WarpStore(ABC):
         if form.twins > 1:  # a fragment's sums are followed by its twin's
             blocks = [[k.vector(pair) for pair in zip(x, x[len(x) // 2 :], strict=False)] for x in blocks]
         self._lane = k.machine.pin(k.lane)  # or all that follows from it would hold registers during the sums
+        operands = operands.ending_at((corner[1] + width) // parts)  # the rest of the last line is a neighbour's
         above, before = owned[0] - corner[0], owned[1] - corner[1]
-        rows, columns = operands.m * parts - corner[0], k.minimum(operands.n * parts - corner[1], width)
+        rows, columns = operands.m * parts - corner[0], operands.n * parts - corner[1]
         for fragments, down, across in self._lines(blocks, rolled=form.has_epilogue and form.twins == 1):
             is_new = (above < down + ROWS) & (before < across + self._line)
             with k.when(is_new & (rows > down) & (columns > across)):
@@ -178,7 +179,7 @@ class _DirectStore(WarpStore):
             runs = self._pairs(fragments, row, column)
         for results, down, across in [(operands.epilogue(*run), *run[1:]) for run in runs]:
             with self._k.when(down < operands.m):
-                operands.out.write(down, across, results, self._k.minimum(operands.n, column + left) - across)
+                operands.out.write(down, across, results, operands.n - across)
 
     def _complex_sums(self, form: Form, fragments: Sequence[Value], row: Value, column: Value) -> Iterator[Sums]:
         """Even rows hold b times the real part of a, and odd ones b times the imaginary: lanes trade them."""
@@ -241,7 +242,7 @@ class _BufferedStore(WarpStore):
         return buffer
 
     def _send(self, operands: Operands, buffer: Pointer, row: Value, column: Value, left: Value) -> None:
-        k, columns = self._k, self._k.minimum(operands.n - column, left)
+        k, columns = self._k, operands.n - column
 
         def by_copy_engine() -> None:
             corner = [column, row] if self._row_major else [row, column]
