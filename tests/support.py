@@ -190,13 +190,22 @@ def routine_for(
     return Routine(request.problem, Options(**options), assembling_target(target))
 
 
-def launch(target, body, threads, groups=1, **arrays):
-    """Run a kernel whose arguments are pointers to contiguous NumPy arrays."""
+def supported_or_skip(backend, name, a, b, **options):
+    """For one of Hopper's instances."""
+    listed = {each.name: each for each in backend.instances(a, b, all=True, **options)}
+    if name not in listed:
+        pytest.skip("this GPU is no Hopper")
+    assert listed[name].supported, listed[name].reason
+
+
+def launch(target, body, threads, groups=1, **arguments):
+    """Run a kernel whose arguments are numbers, and pointers to contiguous NumPy arrays."""
+    arrays = {name: each for name, each in arguments.items() if isinstance(each, np.ndarray)}
     addresses = {name: Address(name, 0, (0, array.nbytes)) for name, array in arrays.items()}
     kernel = Kernel(body, (), threads)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TILEWRIGHT_CACHE_DIR=folder):
         # The cache knows a kernel by its name, which closures share.
-        launcher = running_target(target).launcher(Launch(kernel, groups, addresses), list(arrays))
+        launcher = running_target(target).launcher(Launch(kernel, groups, arguments | addresses), list(arrays))
     launcher(tuple(array.ctypes.data for array in arrays.values()), 0)
 
 

@@ -10,11 +10,11 @@ import pytest
 import tilewright as tw
 from tilewright.arrays.dtypes import i32
 from tilewright.kernels.gpu.grid import Assignment, Grid
-from tilewright.targets import GPUS, assembling_target, running_target
+from tilewright.targets import GPUS, assembling_target
 from tilewright.targets.amd.chips import AMD_CHIPS, AMD_RELATIVES, chip_named
-from tilewright.targets.launch import Address, Kernel, Launch
+from tilewright.targets.launch import Kernel
 
-from support import factors, i8, routine_for, small_integers, widened
+from support import factors, i8, launch, routine_for, small_integers, widened
 
 FAMILIES = {"gfx908": "cdna1", "gfx90a": "cdna2", "gfx942": "cdna3", "gfx950": "cdna3"}
 FAMILIES |= {"gfx1100": "rdna3", "gfx1201": "rdna4"}
@@ -105,10 +105,7 @@ def assigned(m, n, parts, chiplets):
     problem = routine_for("gfx942", m, n, 64, "bf16", "NT").problem
     grid = Grid.of(problem, chip, (128, 128, 1), parts)
     out = np.zeros((grid.groups, 3), np.int32)
-    launch = Launch(
-        Kernel(corners, (chiplets,)), len(out), grid.arguments | {"out": Address("out", 0, (0, out.nbytes))}
-    )
-    running_target("sim:gfx942").launcher(launch, ["out"])((out.ctypes.data,), 0)
+    launch("sim:gfx942", lambda k: corners(k, chiplets), 1, len(out), out=out, **grid.arguments)
     return out
 
 

@@ -7,7 +7,21 @@ from fusing import fused
 import tilewright as tw
 from tilewright import ops
 
-from support import ACTIVATIONS, TORCH_GPU, bf16, f16, f32, f64, factors, i8, normal, on, small_integers, widened
+from support import (
+    ACTIVATIONS,
+    TORCH_GPU,
+    bf16,
+    f16,
+    f32,
+    f64,
+    factors,
+    i8,
+    normal,
+    on,
+    small_integers,
+    supported_or_skip,
+    widened,
+)
 
 EVERYWHERE = on("cpu", "sim:sm_80", TORCH_GPU)
 
@@ -59,8 +73,7 @@ def test_further_results_end_where_a_tile_does_in_the_middle_of_a_line(backend, 
 
     for m, n in [(301, 392), (440, 1096), (2056, 1160)]:
         a, b = factors(m, n, 72, f16, "NT", fill=small_integers)
-        if instance not in [each.name for each in backend.instances(a, b)]:
-            pytest.skip("this GPU is no Hopper")
+        supported_or_skip(backend, instance, a, b)
         results, (_,) = fused(backend, function, a, b, instance=instance)
         np.testing.assert_array_equal(results, function(widened(a), widened(b)))
 

@@ -24,16 +24,9 @@ from support import (
     poisoned,
     routine_for,
     small_integers,
+    supported_or_skip,
     widened,
 )
-
-
-def supported_or_skip(backend, name, a, b, **options):
-    listed = {each.name: each for each in backend.instances(a, b, all=True, **options)}
-    if name not in listed:
-        pytest.skip("this GPU is no Hopper")
-    assert listed[name].supported, listed[name].reason
-
 
 WAYS_TO_STORE = [
     "hopper_128x128",

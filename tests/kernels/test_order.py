@@ -5,15 +5,8 @@ import pytest
 
 from tilewright.arrays.dtypes import i32
 from tilewright.kernels.gpu.order import Divisor, locate_tile, order_arguments
-from tilewright.targets import running_target
-from tilewright.targets.launch import Address, Kernel, Launch
 
-
-def simulated(body, rows, arguments):
-    """A workgroup for each row, which it may change."""
-    launch = Launch(Kernel(body, ()), len(rows), arguments | {"rows": Address("rows", 0, (0, rows.nbytes))})
-    running_target("sim:sm_80").launcher(launch, ["rows"])((rows.ctypes.data,), 0)
-    return rows
+from support import launch
 
 
 def dividing(k):
@@ -30,9 +23,8 @@ def test_a_divisor_is_exact_up_to_the_largest_number(divisor):
     last = (2**31 - 1) // divisor * divisor
     numbers = [0, divisor - 1, divisor, last - 1, last, 2**31 - 1, *np.random.default_rng(0).integers(2**31, size=20)]
     rows = np.array([[each, -1] for each in numbers], np.int32)
-    assert simulated(dividing, rows, Divisor.arguments("by", divisor)).tolist() == [
-        list(divmod(each, divisor)) for each in numbers
-    ]
+    launch("sim:sm_80", dividing, 1, len(rows), rows=rows, **Divisor.arguments("by", divisor))
+    assert rows.tolist() == [list(divmod(each, divisor)) for each in numbers]
 
 
 @pytest.mark.parametrize(("down", "across", "band"), [(1, 1, 8), (5, 3, 1), (5, 3, 2), (6, 4, 3), (3, 7, 16)])
@@ -45,4 +37,5 @@ def test_tiles_go_down_each_band_and_turn_back_in_the_next(down, across, band):
         for row in range(top, min(top + band, down))
     ]
     rows = np.full((len(expected), 3), -1, np.int32)
-    assert simulated(locating, rows, order_arguments(down, across, band)).tolist() == expected
+    launch("sim:sm_80", locating, 1, len(rows), rows=rows, **order_arguments(down, across, band))
+    assert rows.tolist() == expected
