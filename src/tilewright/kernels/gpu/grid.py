@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from math import prod
 
 from tilewright.builder import Builder, Value
 from tilewright.integers import ceil_div
@@ -19,9 +20,13 @@ _BAND_ROWS = 2048  # of `out`
 _CHIPLET_BAND_ROWS = 1024  # a chiplet has a few dozen tiles at a time, which should make a square
 
 
-def _tiles(problem: Gemm, tile_m: int, tile_n: int) -> int:
+def _down_and_across(problem: Gemm, tile_m: int, tile_n: int) -> tuple[int, int]:
     """Twins each take a half of a tile's columns."""
-    return problem.batch * ceil_div(problem.m, tile_m) * ceil_div(problem.n * problem.form.twins, tile_n)
+    return ceil_div(problem.m, tile_m), ceil_div(problem.n * problem.form.twins, tile_n)
+
+
+def _tiles(problem: Gemm, tile_m: int, tile_n: int) -> int:
+    return problem.batch * prod(_down_and_across(problem, tile_m, tile_n))
 
 
 def size_refusal(problem: Gemm, tile_m: int, tile_n: int) -> str | None:
@@ -118,10 +123,10 @@ class Grid:
     @property
     def arguments(self) -> dict[str, Argument]:
         """What `Assignment` reads."""
-        problem, (rows, columns, _) = self.problem, self.tile
+        rows, columns, _ = self.tile
         band = max((_CHIPLET_BAND_ROWS if self.chip.chiplets > 1 else _BAND_ROWS) // rows, 1)
         return {
-            **order_arguments(ceil_div(problem.m, rows), ceil_div(problem.n * problem.form.twins, columns), band),
+            **order_arguments(*_down_and_across(self.problem, rows, columns), band),
             **Divisor.arguments("tiles", self.tiles),
             **Divisor.arguments("peers", self.peers),
             **Divisor.arguments("splits", self.splits),

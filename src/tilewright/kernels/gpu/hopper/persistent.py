@@ -105,6 +105,10 @@ class Persistent(HopperInstance):
     def sides(self, form: Form, width: int) -> tuple[Side, Side]:
         return sides_of(form, (self.m, width), self.parts[::-1])
 
+    def room(self, shared_bytes: int) -> int:
+        """For the ring."""
+        return shared_bytes - BARRIER_BYTES
+
     @property
     def buffer_bytes(self) -> int:
         """Through which results leave. They are the end of the ring's room."""
@@ -112,7 +116,7 @@ class Persistent(HopperInstance):
 
     def stages(self, deal: Deal, form: Form, chip: Gpu) -> tuple[int, bool]:
         """And whether they reach into the buffers, as they may if no tile follows. That costs a barrier."""
-        sides, room = self.sides(form, deal.width), chip.shared_bytes - BARRIER_BYTES
+        sides, room = self.sides(form, deal.width), self.room(chip.shared_bytes)
         beside = stages_in(room - self.buffer_bytes, sides)
         stages = stages_in(room, sides) if deal.waves == 1 and beside < _ENOUGH_STAGES else beside
         return stages, stages > beside
@@ -186,7 +190,7 @@ class Persistent(HopperInstance):
 def persistent_gemm(k: Builder, form: Form, tile: Persistent) -> None:
     """One thread loads tile after tile into the ring; warpgroups multiply them and store the results."""
     method, widths, (a, b) = method_of(form), tile.widths(form), tile.sides(form, tile.n)
-    calls, room = Barriers.allocate(k, "turns", 2 * tile.pingpong, _WARPS), k.machine.shared_bytes - BARRIER_BYTES
+    calls, room = Barriers.allocate(k, "turns", 2 * tile.pingpong, _WARPS), tile.room(k.machine.shared_bytes)
     ring = TensorRing(k, (a, b), room, stages_in(room, tile.sides(form, widths[-1])), tile.abreast * _WARPS)
     with k.when(k.thread == 0):
         ring.initialise()

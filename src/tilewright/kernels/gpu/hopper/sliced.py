@@ -86,6 +86,9 @@ class Sliced(HopperInstance):
         """For the ring. The driver keeps as much as the barriers take for each workgroup."""
         return shared_bytes // self.resident - 2 * BARRIER_BYTES
 
+    def stages(self, form: Form, shared_bytes: int) -> int:
+        return stages_in(self.room(shared_bytes), self.sides(form))
+
     def tile_refusal(self, problem: Gemm, method: Method) -> str | None:
         if method.parts > 1:
             return "it sums real numbers"
@@ -107,7 +110,7 @@ class Sliced(HopperInstance):
     def _best_grid(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> tuple[float, Grid]:
         sides, consumers = self.as_operands(*self.sides(problem.form)), max(self.m, self.n) // WGMMA_M
         step = consumer.step_cost(sides, self.as_operands(*factors), WGMMA_M, consumers)
-        stages, moved = stages_in(self.room(chip.shared_bytes), sides), bytes_moved(problem, factors)
+        stages, moved = self.stages(problem.form, chip.shared_bytes), bytes_moved(problem, factors)
 
         def seconds(grid: Grid) -> float:
             work = cost.grid_work(grid, step, stages - 1, self.threads, self.resident, self.loads)
@@ -125,7 +128,7 @@ class Sliced(HopperInstance):
         kernel = Kernel(sliced_gemm, (form, self), self.threads)
         grains = (self.m, self.n) if form.is_scaled else (8, 8)
         _, grid = self._best_grid(problem, factors, chip, splits)
-        stages = stages_in(self.room(chip.shared_bytes), self.sides(form))
+        stages = self.stages(form, chip.shared_bytes)
         return grid.schedule(kernel, ring_arguments(self.sides(form), factors, grains, stages))
 
 
@@ -133,8 +136,8 @@ def sliced_gemm(k: Builder, form: Form, tile: Sliced) -> None:
     """One thread loads the slice; warpgroups multiply it; then all add up the slices and store."""
     k.resident_groups = tile.resident
     method, (a, b) = method_of(form), tile.sides(form)
-    room = tile.room(k.machine.shared_bytes)
-    ring = TensorRing(k, tile.as_operands(a, b), room, stages_in(room, (a, b)), tile.consumer_warps)
+    room, stages = tile.room(k.machine.shared_bytes), tile.stages(form, k.machine.shared_bytes)
+    ring = TensorRing(k, tile.as_operands(a, b), room, stages, tile.consumer_warps)
     staged = SharedOutSums(k, form, tile.m, tile.n)  # lies over the ring
     with k.when(k.thread == 0):
         ring.initialise()
