@@ -56,6 +56,12 @@ def load_acquiring(word: Pointer) -> Value:
     return ptx(word.k, f"ld.acquire.gpu.global.u{word.dtype.bits} $0, [$1];", word, results=[word.dtype])[0]
 
 
+def store_where(wanted: Value, place: Pointer, value: Value) -> None:
+    """Store 16 or 32 bits to global memory under a predicate, which compiles sooner than a branch around the store."""
+    bits = value.dtype.bits
+    ptx(place.k, f"@$0 st.global.b{bits} [$1], $2;", wanted, place, value.bitcast(u16 if bits == 16 else u32))
+
+
 def store_blocks(row: Pointer, pairs: Sequence[Value], *, transpose: bool) -> None:
     """Store four 8x8 blocks of 16-bit elements, a pair of each from every lane. Lane i points to row i."""
     words, form = [pair.bitcast(u32) for pair in pairs], "x4.trans" if transpose else "x4"

@@ -96,7 +96,8 @@ class Persistent(HopperInstance):
 
         Narrowing takes instructions in every step, which would queue behind another consumer's epilogue.
         """
-        method, step = method_of(form), 16 if form.accumulator.is_integer else 8
+        is_slow_to_compile = self.consumer_rows * self.n > WARPGROUP * 128
+        method, step = method_of(form), 16 if form.accumulator.is_integer or is_slow_to_compile else 8
         is_plain = method.on_wgmma and not method.promotes and method.parts == form.twins == 1
         is_crowded = self.pingpong and form.has_epilogue
         narrows = is_plain and not is_crowded and method.is_k_major(form.b.transposed) and self.n % _NARROWING == 0

@@ -16,7 +16,7 @@ from tilewright.targets.launch import Address, Kernel, Launch, Schedule
 FLAG_BYTES = 8  # the flag, and a count of the workgroups that have seen it
 
 # Hopper multiplies f64 as fast as it does plain f32, and with such sums no depth needs slices to be accurate.
-_INSTANCE = Tiled(64, 32, 64, (2, 2, 1), widened=True)
+_INSTANCE = Tiled(64, 32, 64, (4, 2, 1), widened=True)  # of many waves, so that it is short to compile
 
 
 def schedule(problem: Gemm, chip: Gpu) -> Schedule:

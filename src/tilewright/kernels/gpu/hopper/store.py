@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 
-from tilewright.arrays.dtypes import DType
+from tilewright.arrays.dtypes import DType, f32
 from tilewright.builder import Builder, Pointer, Value, complex_numbers
 from tilewright.integers import ceil_div
 from tilewright.kernels.gpu import cost
@@ -121,7 +121,8 @@ class WarpStore(ABC):
         operands = operands.ending_at((corner[1] + width) // parts)  # the rest of the last line is a neighbour's
         above, before = owned[0] - corner[0], owned[1] - corner[1]
         rows, columns = operands.m * parts - corner[0], operands.n * parts - corner[1]
-        for fragments, down, across in self._lines(blocks, rolled=form.has_epilogue and form.twins == 1):
+        rolled = (form.has_epilogue or form.operand is f32) and form.twins == 1
+        for fragments, down, across in self._lines(blocks, rolled=rolled):
             is_new = (above < down + ROWS) & (before < across + self._line)
             with k.when(is_new & (rows > down) & (columns > across)):
                 self._finish(operands, fragments, corner[0] + down, corner[1] + across, k.index(width - across))
@@ -147,8 +148,8 @@ class WarpStore(ABC):
     ) -> Iterator[tuple[Sequence[Value], Value | int, Value | int]]:
         """The fragments of each buffer's worth, and where they start.
 
-        `rolled` makes this a loop in the kernel, which costs a move for each sum, and saves compiling an epilogue
-        many times over.
+        `rolled` makes this a loop in the kernel, which saves compiling an epilogue many times over. It costs a move
+        for each sum, which is nothing beside an epilogue or the long steps of f32.
         """
         k, starts = self._k, range(0, 8 * len(blocks[0]), self._line)
         lines = [
@@ -242,7 +243,7 @@ class _BufferedStore(WarpStore):
         return buffer
 
     def _send(self, operands: Operands, buffer: Pointer, row: Value, column: Value, left: Value) -> None:
-        k, columns = self._k, operands.n - column
+        k, out, columns = self._k, operands.out.starting_at(row, column), operands.n - column
 
         def by_copy_engine() -> None:
             corner = [column, row] if self._row_major else [row, column]
@@ -254,15 +255,19 @@ class _BufferedStore(WarpStore):
             values = [self._swizzled(buffer, *place).load() for place in places]
             for (down, across), value in zip(places, values, strict=True):
                 inside = (row + down < operands.m) & (across < columns)
-                operands.out.starting_at(row, column).at(down, across).store(value, where=inside)
+                hopper.store_where(inside, out.at(down, across), value)
+
+        def starts(count: Value, step: int) -> Iterator[Value]:
+            """Pinned, or LLVM would spend a quarter of the compile on the addresses of these loops."""
+            return map(k.machine.pin, k.range(0, count, step))
 
         def row_by_row() -> None:
             runs = list(product(range(self._rows_at_once), range(0, self._line, WARP)))
-            for first in k.range(0, k.minimum(operands.m - row, ROWS), self._rows_at_once):
+            for first in starts(k.minimum(operands.m - row, ROWS), self._rows_at_once):
                 by_lanes([(first + down, self._lane + more) for down, more in runs])
 
         def column_by_column() -> None:
-            for first in k.range(0, k.minimum(columns, self._line), 8):
+            for first in starts(k.minimum(columns, self._line), 8):
                 by_lanes([(self._lane % ROWS, first + more + self._lane // ROWS) for more in range(0, 8, WARP // ROWS)])
 
         k.branch(self._mapped, by_copy_engine, row_by_row if self._row_major else column_by_column)
