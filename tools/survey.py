@@ -17,6 +17,7 @@ from dataclasses import asdict, replace
 from functools import cache, partial
 from math import ceil
 from pathlib import Path
+from random import Random
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -144,6 +145,15 @@ def _time_sustained(calls: list[Callable[[int], object]], estimate: float) -> fl
     return start.elapsed_time(end) / 1e3 / (replays * count)
 
 
+def _times_sustained(contenders: list[list[Callable[[int], object]]], estimate: float) -> list[float]:
+    """The clock dips by a tenth about once a second, so each has three turns, in orders that share no rhythm."""
+    times: list[list[float]] = [[] for _ in contenders]
+    for turn in range(3):
+        for index in Random(turn).sample(range(len(contenders)), len(contenders)):
+            times[index].append(_time_sustained(contenders[index], estimate))
+    return list(map(statistics.median, times))
+
+
 def survey(case: Case, rig: Any, math: str, listed: list[tuple[Trial, Schedule]], sustained: int) -> dict[str, Any]:
     workload = Workload(case, rig, math)
     on_gpu, sets = rig.target.device.kind == "cuda", workload.sets
@@ -168,7 +178,7 @@ def survey(case: Case, rig: Any, math: str, listed: list[tuple[Trial, Schedule]]
         "peer": seconds[-1] if on_gpu else None,
         "peer_name": peer_name if on_gpu else None,
         "trials": [(*trial, each) for (trial, _), each in zip(listed, seconds, strict=False)],
-        "sustained": [_time_sustained(calls, estimate) for calls in contenders[: min(sustained * on_gpu, len(listed))]],
+        "sustained": _times_sustained(contenders[: min(sustained * on_gpu, len(listed))], estimate),
     }
 
 
