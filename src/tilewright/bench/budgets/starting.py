@@ -19,7 +19,8 @@ _IMPORTS = 5
 _OPENER = Case(2, 2, 2, dtype="f64", layout="NT")  # starts LLVM and the driver, which a process does once
 _ON_CPU = tuple(Case(200, 200, 200, dtype=dtype, layout="NT") for dtype in ("bf16", "f32"))  # whose sums take no time
 _ON_GPU = (
-    *(Case(4096, 4096, 4096, dtype=dtype, layout="NT") for dtype in ("bf16", "f32")),
+    Case(4096, 4096, 4096, dtype="bf16", layout="NT"),
+    Case(128, 256, 16384, dtype="f32", layout="NT"),  # which takes the most code, and has the most splits to weigh
     Case(4096, 28672, 4096, dtype="bf16", layout="NT"),  # which takes the largest tile
     Case(1031, 1033, 1035, dtype="f16", layout="NT"),
 )

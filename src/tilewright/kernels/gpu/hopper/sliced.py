@@ -5,6 +5,7 @@ A workgroup sums one slice of K for one tile. wgmma's left operand comes 64 rows
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from operator import itemgetter
 from typing import TypeVar
 
@@ -108,9 +109,7 @@ class Sliced(HopperInstance):
         return self._grid(problem, chip).split_choices(self.resident)
 
     def _best_grid(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> tuple[float, Grid]:
-        sides, consumers = self.as_operands(*self.sides(problem.form)), max(self.m, self.n) // WGMMA_M
-        step = consumer.step_cost(sides, self.as_operands(*factors), WGMMA_M, consumers)
-        stages, moved = self.stages(problem.form, chip.shared_bytes), bytes_moved(problem, factors)
+        step, stages, moved = _whatever_the_split(self, problem, factors, chip.shared_bytes)
 
         def seconds(grid: Grid) -> float:
             work = cost.grid_work(grid, step, stages - 1, self.threads, self.resident, self.loads)
@@ -130,6 +129,14 @@ class Sliced(HopperInstance):
         _, grid = self._best_grid(problem, factors, chip, splits)
         stages = self.stages(form, chip.shared_bytes)
         return grid.schedule(kernel, ring_arguments(self.sides(form), factors, grains, stages))
+
+
+@lru_cache(1)
+def _whatever_the_split(tile: Sliced, problem: Gemm, factors: Factors, shared_bytes: int) -> tuple[cost.Step, int, int]:
+    """A step's cost, the stages, and the bytes that move. A dozen splits are weighed in a row."""
+    sides, consumers = tile.as_operands(*tile.sides(problem.form)), max(tile.m, tile.n) // WGMMA_M
+    step = consumer.step_cost(sides, tile.as_operands(*factors), WGMMA_M, consumers)
+    return step, tile.stages(problem.form, shared_bytes), bytes_moved(problem, factors)
 
 
 def sliced_gemm(k: Builder, form: Form, tile: Sliced) -> None:
