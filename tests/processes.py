@@ -5,6 +5,7 @@
 
 import gc
 import itertools
+import mmap
 import multiprocessing
 import os
 import signal
@@ -363,3 +364,14 @@ def compile_and_load_again_and_again():
     backend = running_target("cpu").backend
     growth_kib(turn, range(36))
     assert growth_kib(turn, range(36, 100)) < 1024
+
+
+def load_between_large_arrays():
+    """The only single pages that are free lie 5 GiB from the only room for code."""
+    a = np.ones((40, 40), np.float32)
+    tw.matmul(a, a)
+    pages = [mmap.PAGESIZE] * 10_000
+    maps = [mmap.mmap(-1, size, mmap.MAP_PRIVATE, 0) for size in (*pages, 5 << 30, *pages)]
+    for each in maps[: len(pages) : 2]:
+        each.close()
+    assert (tw.matmul(a, a, activation="gelu") == 40).all()

@@ -72,3 +72,8 @@ def test_plans_and_loaded_code_are_bounded_over_many_shapes():
 @on_linux
 def test_compiling_and_loading_leave_nothing_behind():
     isolated(processes.compile_and_load_again_and_again)
+
+
+@on_linux
+def test_a_kernel_reaches_its_constants_however_memory_is_cut_up():
+    isolated(processes.load_between_large_arrays)

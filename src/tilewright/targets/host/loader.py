@@ -1,6 +1,7 @@
 """Loading object code into the process."""
 
 import itertools
+import sys
 import weakref
 from functools import lru_cache
 
@@ -8,7 +9,7 @@ from llvmlite import binding
 
 from tilewright.targets import llvm
 
-_LIBRARIES_PER_JIT = 32  # a JIT takes 150 kB, and keeps 9 kB of each library that it has ever loaded
+_LIBRARIES_PER_JIT = 32  # a JIT takes 100 kB, and keeps 8 kB of each library that it has ever loaded
 
 _numbers = itertools.count()
 _unused: list[tuple[binding.LLJIT, binding.ResourceTracker]] = []  # the collector leaves these to the next load
@@ -17,8 +18,12 @@ _permanent: list["Library"] = []
 
 @lru_cache(1)
 def _jit(generation: int) -> binding.LLJIT:
-    """ORC rather than MCJIT, which takes the process down on a symbol that it cannot resolve."""
-    return binding.create_lljit_compiler()
+    """ORC rather than MCJIT, which takes the process down on a symbol that it cannot resolve.
+
+    JITLink, where there is one, keeps a library in one piece. The older linker may put its constants out of the
+    code's reach, beyond a large array, and then aborts.
+    """
+    return binding.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
 class Library:
