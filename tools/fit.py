@@ -3,7 +3,7 @@
     python tools/fit.py survey.jsonl [more.jsonl ...]
 
 It needs SciPy, and no GPU. Errors are in the logarithm of the time; what all instances of a problem share counts
-less than how they differ, since only the differences decide the pick.
+less than how they differ, since only the differences decide the pick. Instances far from the best count less too.
 """
 
 import json
@@ -98,12 +98,15 @@ def fit_energies(samples: list[Sample]) -> cost.Energies:
 
 def _best_shifts(estimates: Callable, count: int, problems: tuple[int, ...], measured: tuple[float, ...]) -> np.ndarray:
     """The logarithms of the factors by which so many rates should change."""
-    counts = np.maximum(np.bincount(problems), 1)
+    members, counts = list(problems), np.bincount(problems)
+    best = np.full(len(counts), np.inf)
+    np.minimum.at(best, members, measured)
+    weights = (best[members] / measured) ** 4
 
     def errors(shifts: np.ndarray) -> np.ndarray:
         error = np.log(estimates(shifts) / measured)
-        shared = (np.bincount(problems, error) / counts)[list(problems)]
-        weighted = (error - (1 - _SHARED_WEIGHT) * shared) / counts[list(problems)] ** 0.25
+        shared = np.bincount(members, error * weights)[members] / np.bincount(members, weights)[members]
+        weighted = (error - (1 - _SHARED_WEIGHT) * shared) * weights / counts[members] ** 0.25
         return np.concatenate([weighted, _PRIOR_WEIGHT * shifts])
 
     return least_squares(errors, np.zeros(count), loss="soft_l1", f_scale=0.03, max_nfev=40).x

@@ -134,3 +134,8 @@ def test_a_launch_covers_its_product_with_clusters_that_all_run_at_once(seed):
 def test_a_width_is_chosen_to_fill_the_wave():
     deal = named("hopper_128x192").deal(routine_for("sm_90", 384, 6144, 4096, "bf16", "NT").problem, GPUS["sm_90"])
     assert (deal.width, deal.tiles, deal.waves) == (144, 129, 1)
+
+
+def test_small_tiles_leave_units_idle_for_the_sake_of_large_clusters():
+    (launch,) = routine_for("sm_90", 2028, 704, 3840, "f16", "NT", instance="hopper_128x128").schedule.launches
+    assert (launch.arguments["width"], launch.groups, launch.cluster) == (104, 112, 8)

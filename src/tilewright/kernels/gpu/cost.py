@@ -90,9 +90,10 @@ class Rates:
     step_norm: float
     norm: float
     merged_line: float = 0
-    pairing: float = 0  # the share by which steps slow down when two workgroups wait for each other's stages
+    pairing: float = 0  # the share by which steps slow down in a pair, unless its consumers take turns
     rereading: float = 0  # the share by which memory slows down when its lines go to both halves of L2
     cluster_rereading: float = 0
+    idle_units: float = 0  # and by which it would with no unit at work, since too few reads are then in flight
     outside_line: float = 0
     copy_instruction: float = 0
     promotion: float = 0
@@ -126,42 +127,43 @@ class Energies:
 
 
 ENERGIES = Energies(
-    math=0.894,
+    math=0.737,
     long_math=0.628,
-    shared_line=0.0549,
-    loaded_line=0.0455,
-    requested_line=0.0977,
-    memory=0.128,
-    idle=0.178,
-    norm=5.1,
+    shared_line=0.0541,
+    loaded_line=0.0448,
+    requested_line=0.0907,
+    memory=0.108,
+    idle=0.18,
+    norm=3.53,
 )
 PERSISTENT = Rates(
-    launch=2450,
-    round=16.6,
-    tile=40.2,
-    step=62.8,
-    math=0.695,
-    shared_line=0.912,
-    loaded_line=0.421,
-    requested_line=0.843,
-    latency=1810,
-    l2_line=0.231,
-    memory=1,
-    crowding=0.384,
-    store_line=2.86,
-    cluster=224,
-    long_math=0.871,
-    long_crowding=0.0753,
-    step_norm=16,
-    norm=2.99,
-    merged_line=1.48,
-    pairing=0.05,
-    rereading=0.325,
-    cluster_rereading=0.338,
-    outside_line=11.5,
-    promotion=24.5,
-    lone_step=15,
-    lone_promotion=112,
+    launch=2510,
+    round=163,
+    tile=47.1,
+    step=17.1,
+    math=0.908,
+    shared_line=0.959,
+    loaded_line=0.286,
+    requested_line=1.16,
+    latency=1980,
+    l2_line=1.5,
+    memory=1.01,
+    crowding=0.181,
+    store_line=2.74,
+    cluster=276,
+    long_math=0.858,
+    long_crowding=0.099,
+    step_norm=24,
+    norm=4.05,
+    merged_line=0.702,
+    pairing=0.0412,
+    rereading=0.069,
+    cluster_rereading=0.658,
+    idle_units=0.0824,
+    outside_line=11,
+    promotion=36.3,
+    lone_step=22,
+    lone_promotion=117,
     lone_fragment=0.2,
 )
 SLICED = Rates(
@@ -259,10 +261,11 @@ def seconds(work: Work, rates: Rates, chip: Gpu) -> float:
     one_step = _slowest(rates.step_norm, multiplying, step.shared_lines * rates.shared_line, feeding, waiting)
     storing = work.store_lines * rates.store_line
     exposed = (work.tiles - work.stores_hidden - 1) * storing
-    slowing = 1 + crowding * work.units_used + rates.pairing * work.cluster
+    slowing = 1 + crowding * work.units_used + rates.pairing * work.cluster * (work.stores_hidden == 0)
     stepping = work.tiles * (work.steps * one_step + rates.tile) * slowing + exposed
     rereading = work.reread * (rates.rereading + work.cluster * rates.cluster_rereading)
-    memory = work.memory_bytes / chip.bandwidth * chip.clock * (rates.memory + rereading)
+    unused = (1 - work.units_used) * rates.idle_units
+    memory = work.memory_bytes / chip.bandwidth * chip.clock * (rates.memory + rereading + unused)
     from_l2 = work.l2_lines * rates.l2_line + work.merged_lines * rates.merged_line
     body = _slowest(rates.norm, stepping, from_l2, memory, work.stores_hidden * storing)
     adding = (

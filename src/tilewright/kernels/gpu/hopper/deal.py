@@ -14,6 +14,7 @@ from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Argument, Kernel, Launch, Schedule
 
 _SIDES_OF_L2 = 2  # what it costs that far-apart units read a line from memory, in lines from L2
+_SMALL_SUMS = 128 * 112  # a workgroup with fewer multiplies faster than L2 can feed every unit
 
 
 class Deal(NamedTuple):
@@ -50,12 +51,19 @@ class Deal(NamedTuple):
     def waves(self) -> int:
         return ceil_div(self.tiles, self.slots)
 
-    def seating(self, chip: Gpu) -> "Seating":
+    def cluster(self, chip: Gpu) -> int:
         """A complex merges its units' reads of L2, so neighbours share a cluster, as large as leaves room for all."""
         groups, is_known = self.tiles * self.size, chip.units == sum(chip.complexes)
         sizes = (size for size in (8, 4) if is_known and round_up(groups, size) <= chip.units_for(size))
-        cluster = next(sizes, 2) if self.down * self.across > 1 and chip.units % 2 == 0 else self.size
-        bands = {1, 2, self.down} if self.waves == 1 else {self._band_for_waves}
+        return next(sizes, 2) if self.down * self.across > 1 and chip.units % 2 == 0 else self.size
+
+    def starves(self, chip: Gpu) -> bool:
+        """Whether small tiles leave no room for large clusters. A result that is two tiles wide needs none."""
+        is_small = self.rows * self.columns / self.size < _SMALL_SUMS
+        return is_small and self.waves == 1 and min(self.down, self.across) > 2 and self.cluster(chip) <= 2
+
+    def seating(self, chip: Gpu) -> "Seating":
+        cluster, bands = self.cluster(chip), {1, 2, self.down} if self.waves == 1 else {self._band_for_waves}
         return min((Seating(self, cluster, min(band, self.down)) for band in bands), key=Seating.traffic)
 
     @property

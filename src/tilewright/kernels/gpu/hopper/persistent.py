@@ -35,6 +35,7 @@ _NARROWING = 64  # the span of a kernel's widths, each of which adds to its comp
 _ENOUGH_STAGES = 8  # to cover the latency of memory
 _DRIFTING = 0.25  # the share of a cluster's reads that no longer come together, after the first wave
 _TILE_OVERHEAD = 32  # in columns: what a tile costs however narrow it is
+_STARVED = 1.1  # times as long, for tiles that wait for L2
 
 
 @dataclass(frozen=True)
@@ -123,9 +124,14 @@ class Persistent(HopperInstance):
         return stages, stages > beside
 
     def deal(self, problem: Gemm, chip: Gpu) -> Deal:
-        """At the width that best fills the waves, with few columns over."""
+        """At the width that best fills the waves, with few columns over, and that L2 can keep up with."""
+
+        def effort(deal: Deal) -> float:
+            waiting = _STARVED if deal.starves(chip) else 1
+            return (deal.waves + deal.tiles / deal.slots) * (deal.width + _TILE_OVERHEAD) * waiting
+
         deals = (Deal.of(problem, chip, (self.m, width), self.parts) for width in self.widths(problem.form))
-        return min(deals, key=lambda deal: (deal.waves + deal.tiles / deal.slots) * (deal.width + _TILE_OVERHEAD))
+        return min(deals, key=effort)
 
     def tile_refusal(self, problem: Gemm, method: Method) -> str | None:
         problem = self.oriented(problem)
