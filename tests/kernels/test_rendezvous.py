@@ -18,11 +18,24 @@ def test_a_small_deep_product_waits_in_one_launch_that_fits_the_chip():
     assert launch.groups <= 132
 
 
+def test_a_cluster_may_span_slices_where_the_tiles_do_not_fill_it_evenly():
+    (launch,) = routine_for("sm_90", 320, 192, 38592, "bf16", "NT", instance="hopper_sliced_64x64").schedule.launches
+    assert (launch.arguments["parts"], launch.groups, launch.cluster) == (8, 8 * 15, 8)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("patience", [1, 64])
 @pytest.mark.parametrize(
     ("tile", "splits", "peers", "batch"),
-    [("64x128", 7, 1, 1), ("128x128", 56, 1, 3), ("16x64", 3, 1, 9), ("96x128", 12, 2, 1), ("64x16", 20, 1, 1)],
+    [
+        ("64x128", 7, 1, 1),
+        ("64x128", 10, 1, 1),
+        ("128x128", 12, 2, 1),
+        ("128x128", 56, 1, 3),
+        ("16x64", 3, 1, 9),
+        ("96x128", 12, 2, 1),
+        ("64x16", 20, 1, 1),
+    ],
 )
 def test_each_share_is_added_once_whoever_gives_up(monkeypatch, patience, tile, splits, peers, batch):
     """Most of these grids cannot all run at once, and two streams compete for the units. c is updated in place."""

@@ -185,6 +185,7 @@ SLICED = Rates(
     long_crowding=0.168,
     step_norm=7.31,
     norm=3.41,
+    merged_line=1.05,
     rereading=0.311,
     cluster_rereading=0.187,
     outside_line=2.17,
@@ -320,6 +321,9 @@ def grid_work(grid: Grid, step: Step, steps_in_flight: float, threads: int, resi
     turns = ceil_div(rows * grid.tile[1] * dtype.size, 16 * threads * grid.peers * runs)
     share_turns = ceil_div(rows * grid.tile[1] * dtype.size, 16 * threads * grid.splits)
     teams, down = cluster // grid.peers, ceil_div(problem.m, grid.tile[0])
+    high, wide = min(teams, down), max(teams / down, 1)  # the tiles that a cluster covers
+    merging = (grid.tile[0] / wide + grid.tile[1] / high) / (grid.tile[0] + grid.tile[1])
+    l2_lines = grid.groups * grid.steps * step.requested_lines / chip.units
     meets = grid.parts > 1 and not grid.waits
     return Work(
         step,
@@ -327,9 +331,10 @@ def grid_work(grid: Grid, step: Step, steps_in_flight: float, threads: int, resi
         tiles,
         rounds,
         steps_in_flight,
-        l2_lines=grid.groups * grid.steps * step.requested_lines / chip.units,
+        l2_lines=l2_lines,
+        merged_lines=l2_lines * merging * grid.has_neighbours,
         memory_bytes=problem.bytes_moved,
-        reread=reread(problem, grid.tile[0] * min(teams, down), grid.tile[1] * max(teams // down, 1)),
+        reread=reread(problem, grid.tile[0] * high, grid.tile[1] * int(wide)),
         units_used=min(grid.groups / chip.units, 1),
         store_lines=my_lines * 128 / threads * problem.epilogue_weight * (1 + (grid.parts > 1)),
         stores_hidden=tiles - rounds,

@@ -102,11 +102,16 @@ class Grid:
         return self.tiles * self.splits
 
     @property
+    def has_neighbours(self) -> bool:
+        """Whether each slice's rows of a, and its columns of b, are read by several teams."""
+        return self.splits > 1 and self.problem.m > self.tile[0] and self.problem.n > self.tile[1]
+
+    @property
     def cluster(self) -> int:
         """Teams that read the same lines also share a cluster, if all fit: a complex merges its reads of L2."""
-        if self.splits > 1 and self.problem.m > self.tile[0] and self.problem.n > self.tile[1]:
-            for teams in range(self.chip.max_cluster // self.peers, 1, -1):
-                if self.tiles % teams == 0 and self.groups <= self.chip.units_for(teams * self.peers):
+        if self.has_neighbours:
+            for teams in range(min(self.chip.max_cluster // self.peers, self.tiles), 1, -1):
+                if self.tiles * self.parts % teams == 0 and self.groups <= self.chip.units_for(teams * self.peers):
                     return teams * self.peers
         return self.peers
 
