@@ -39,6 +39,10 @@ def _gpu_sizes(kind: str, dice: Dice) -> Sizes:
             return size(1, 128), width(512, 32768), width(1024, 16384), 1
         case "deep_k":
             return size(8, 512, 8), size(8, 1024, 8), width(4096, 131072), 1
+        case "gram":
+            return width(128, 1024), width(128, 1024), width(4096, 65536), 1
+        case "low_rank":
+            return size(8, 128, 8), width(1024, 8192), width(4096, 16384), 1
         case "wide":
             return size(16, 2048, 8), width(128, 4096), width(128, 4096), 1
         case "unaligned":
@@ -66,13 +70,18 @@ def _tiny_sizes(dice: Dice, elements: int) -> Sizes:
     return m, n, k, elements // (m * k + k * n + m * n)
 
 
-GPU_KINDS = ("large", "medium", "medium", "small", "attention", "decode", "deep_k", "unaligned", "wide", "tiny")
+_DEEP_KINDS = ("deep_k", "gram", "low_rank")
+GPU_KINDS = ("large", "medium", "medium", "small", "attention", "decode", *_DEEP_KINDS, "unaligned", "wide", "tiny")
 CPU_KINDS = ("large", "small", "skinny", "skinny", "deep_k", "tiny")
+_LAYOUTS = {"decode": ("NT", "NT", "NN"), "medium": ("NT", "NT", "NN"), "low_rank": ("TN",)}
 
 
-def draw(on_gpu: bool, seed: int, count: int, dtypes: Sequence[DType] = ()) -> list[Case]:
+def draw(on_gpu: bool, seed: int, count: int, dtypes: Sequence[DType] = (), kinds: Sequence[str] = ()) -> list[Case]:
     """Each kind of problem has the types that are usual for it, unless `dtypes` are given to draw from."""
-    dice, kinds, cases = Dice(seed), GPU_KINDS if on_gpu else CPU_KINDS, []
+    known = GPU_KINDS if on_gpu else CPU_KINDS
+    if unknown := [kind for kind in kinds if kind not in known]:
+        raise ValueError(f"unknown kind '{unknown[0]}': use one of {', '.join(dict.fromkeys(known))}")
+    dice, kinds, cases = Dice(seed), kinds or known, []
     for number in range(count):
         kind = kinds[number % len(kinds)]
         sizes = _gpu_sizes(kind, dice) if on_gpu else _cpu_sizes(kind, dice)
@@ -80,7 +89,7 @@ def draw(on_gpu: bool, seed: int, count: int, dtypes: Sequence[DType] = ()) -> l
             dtype = dice.choice({"tiny": ("bf16", "f32", "f64"), "wide": ("f32", "f64")}.get(kind, ("bf16",)))
         else:
             dtype = dice.choice(("f32", "f32", "f64", "bf16"))
-        layouts = ("NT", "NT", "NN") if kind in ("decode", "medium") else ("NN", "NT", *LAYOUTS)
+        layouts = _LAYOUTS.get(kind, ("NN", "NT", *LAYOUTS))
         if dtypes:
             dtype = (given := dice.choice(dtypes)).name
             if on_gpu and given.size == 1 and kind not in ("unaligned", "tiny"):  # as 8-bit matrix units want them

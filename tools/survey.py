@@ -187,6 +187,7 @@ def main(
     count: int = 40,
     group: list[str] = typer.Option([], help="Also take this group of the full suite."),  # noqa: B008
     dtype: list[str] = typer.Option([], help="A type to draw from; may be repeated."),  # noqa: B008
+    kind: list[str] = typer.Option([], help="A kind of problem in shapes.py; may be repeated."),  # noqa: B008
     math: str = "default",
     slack: float = float("inf"),
     variants: int = 1,
@@ -195,7 +196,10 @@ def main(
     out: Path | None = None,
 ) -> None:
     name = default_target()
-    cases = draw(name == "cuda", seed, count, [as_dtype(each, "--dtype") for each in dtype])
+    try:
+        cases = draw(name == "cuda", seed, count, [as_dtype(each, "--dtype") for each in dtype], kind)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
     rig = open_rig(name)
     if reasons := {rig.lacks(case.element) for case in cases} - {None}:
         raise typer.BadParameter("; ".join(reasons))
