@@ -139,3 +139,38 @@ def test_a_width_is_chosen_to_fill_the_wave():
 def test_small_tiles_leave_units_idle_for_the_sake_of_large_clusters():
     (launch,) = routine_for("sm_90", 2028, 704, 3840, "f16", "NT", instance="hopper_128x128").schedule.launches
     assert (launch.arguments["width"], launch.groups, launch.cluster) == (104, 112, 8)
+
+
+def test_a_tile_just_short_of_128_wide_also_wants_a_large_cluster():
+    (launch,) = routine_for(
+        "sm_90", 1540, 1152, 5248, "bf16", "NT", instance="hopper_128x128_swapped"
+    ).schedule.launches
+    assert (launch.arguments["width"], launch.groups, launch.cluster) == (120, 120, 8)
+
+
+@on(TORCH_GPU)
+@pytest.mark.parametrize(
+    "name", ["hopper_sliced_64x128", "hopper_sliced_32x64", "hopper_64x128_pingpong_pairn", "hopper_128x96_swapped"]
+)
+def test_lines_that_are_shorter_than_a_box_are_loaded_alone(backend, name):
+    """The first product leaves NaN in the part of the ring that the others do not load."""
+    supported_or_skip(backend, name, *factors(40, 392, 200, bf16, "TN"), out_dtype=f32)
+    backend.matmul(poisoned((200, 2048), bf16).T, poisoned((200, 2048), bf16), out_dtype=f32, instance=name)
+    for m, n in [(8, 392), (40, 392), (37, 56), (392, 24), (24, 13)]:
+        a, b = factors(m, n, 200, bf16, "TN", fill=small_integers)
+        out = backend.matmul(a, b, out=poisoned((m, n), f32), instance=name)
+        assert np.array_equal(out, a.astype(f32) @ b.astype(f32)), (m, n)
+
+
+@pytest.mark.parametrize(("m", "length"), [(40, 40), (64, 64), (72, 64)])
+def test_a_stage_expects_the_bytes_of_its_trimmed_boxes(m, length):
+    (launch,) = routine_for("sm_90", m, 5888, 8000, "bf16", "TN", instance="hopper_sliced_64x128").schedule.launches
+    told = launch.arguments
+    assert (told["a.map0"].box[:2], told["a.map0"].line_bytes) == ((length, 64), 128)
+    assert told["stage_bytes"] == (length + 128) * 64 * 2
+
+
+@pytest.mark.parametrize(("n", "stages"), [(1024, 9), (5888, 5)])
+def test_slices_ask_ahead_only_for_what_keeps_memory_busy(n, stages):
+    routine = routine_for("sm_90", 64, n, 8192, "bf16", "NT", instance="hopper_sliced_64x128", split_k=2)
+    assert routine.schedule.launches[0].arguments["stages"] == stages

@@ -23,6 +23,12 @@ def test_a_cluster_may_span_slices_where_the_tiles_do_not_fill_it_evenly():
     assert (launch.arguments["parts"], launch.groups, launch.cluster) == (8, 8 * 15, 8)
 
 
+def test_a_cluster_covers_a_block_of_tiles_rather_than_a_column():
+    routine = routine_for("sm_90", 1024, 512, 32768, "bf16", "NT", instance="hopper_sliced_128x128", split_k=3)
+    (launch,) = routine.schedule.launches
+    assert (launch.cluster, launch.arguments["order.height"], launch.arguments["order.across"]) == (8, 1, 4)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("patience", [1, 64])
 @pytest.mark.parametrize(

@@ -14,14 +14,16 @@ from support import routine_for, run_python
         *(("sm_90", "bf16", "NT", axis) for axis in "MNK"),
         ("sm_90", "f16", "NN", "N"),  # along which both the tile and the alignment change
         ("sm_90", "f32", "NN", "N"),
+        ("sm_90", "f32", "TT", "M"),
+        ("sm_90", "i8", "TN", "N"),
         ("sm_80", "bf16", "NN", "N"),
         ("sm_80", "bf16", "TN", "M"),
         *((*each, axis) for each in (("avx512", "f32", "NT"), ("avx2", "f64", "NN")) for axis in "MNK"),
     ],
 )
 def test_a_sweep_over_one_size_compiles_at_most_16_kernels(chip, dtype, layout, axis, monkeypatch):
-    """Hopper is slow to plan for. Its sweeps take every size only for f32, which comes nearest to the budget."""
-    step = {"bf16": 4, "f16": 2}.get(dtype, 1) if chip == "sm_90" else 1  # each of which meets every alignment
+    """Hopper is slow to plan for. Its bf16 sweeps, which are far from the budget, skip sizes."""
+    step = 4 if (chip, dtype) == ("sm_90", "bf16") else 1  # which still meets every alignment
     monkeypatch.setattr(planned, "_SWEEP", planned._SWEEP[::step])
     assert 1 < planned.compiles(assembling_target(chip), dtype, layout, axis).measured <= 16
 

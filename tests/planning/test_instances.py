@@ -56,8 +56,10 @@ def test_explain_shows_the_choice_the_runners_up_and_the_roofline():
     ("chip", "problem", "family", "splits"),
     [
         ("sm_90", (8192, 8192, 8192, "bf16", "NT"), ("hopper_128x", "hopper_256x"), False),
-        ("sm_90", (4, 4096, 4096, "bf16", "NT"), "hopper_sliced", None),
+        ("sm_90", (4, 1024, 8192, "bf16", "NT"), "hopper_sliced", True),
+        ("sm_90", (576, 768, 44032, "bf16", "NN"), "hopper_sliced_192x128", True),
         ("sm_90", (64, 64, 200_000, "f16", "NT"), "hopper_sliced", True),
+        ("sm_90", (4096, 4096, 4096, "f64", "NN"), "hopper_128x", False),
         ("sm_90", (5, 5, 5, "f64", "NN", (100_000,)), "tiny", False),
         ("sm_80", (4096, 4096, 4096, "f16", "NN"), "tiled_128x", False),
         ("avx512", (900, 900, 900, "f32", "NN"), "packed", False),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
@@ -145,6 +146,7 @@ def as_dtype(spelling: object, argument: str, among: Sequence[DType] = FACTOR_TY
     return dtype
 
 
+@cache
 def promote(a: DType, b: DType) -> DType:
     """A type that holds every value of both: the wider one, unless they are equally wide."""
     narrower, wider = sorted((a.plain, b.plain), key=lambda dtype: dtype.bits)

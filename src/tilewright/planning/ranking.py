@@ -62,10 +62,14 @@ def _split_refusal(instance: Instance[Chip], problem: Gemm, chip: Chip, splits: 
 
 def _worth_a_compile(problem: Gemm, chip: Chip, seconds: float) -> float:
     """The seconds that a niche instance must save on each call. Other chips, and wide types, take longer over all."""
-    if isinstance(chip, Gpu) and chip.hopper:
-        is_a_layer = problem.batch == 1 and seconds > 20e-6  # brief and batched products come in many more shapes
-        return (0.4e-6 if is_a_layer else 1e-6) + 0.2 * seconds * (problem.form.operand.bits >= 32)
-    return 4e-6
+    if not (isinstance(chip, Gpu) and chip.hopper):
+        return 4e-6
+    bits, is_long = problem.form.operand.bits, seconds > 20e-6 or problem.k > max(problem.m, problem.n)
+    share = 0.2 * seconds * (bits >= 32)
+    if problem.batch == 1 and is_long:  # a layer; brief and batched products come in many more shapes
+        return 0.4e-6 + share
+    is_contested = bits != 16 and not problem.a.row_major  # wgmma needs a copy of it, so more families compete
+    return (2e-6 if is_contested else 1e-6) + share
 
 
 def rank(problem: Gemm, chip: Chip, options: Options) -> list[Candidate]:

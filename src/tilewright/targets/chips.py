@@ -1,11 +1,17 @@
 """What a device can do, as data."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeAlias
 
 from tilewright.arrays.dtypes import DType
 from tilewright.builder import MatrixInstruction
 from tilewright.targets.host.dot_products import DotInstruction
+
+
+@cache
+def _covered(complexes: tuple[int, ...], cluster: int) -> int:
+    return sum(size // cluster * cluster for size in complexes)
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,11 @@ class Gpu:
         """The units that clusters of this size can cover at once. A cluster cannot span two complexes."""
         if cluster <= 2:
             return self.units // cluster * cluster
-        return sum(size // cluster * cluster for size in self.complexes) * self.units // sum(self.complexes)
+        return _covered(self.complexes, cluster) * self.units // sum(self.complexes)
+
+    def has_seats(self, groups: int, cluster: int) -> bool:
+        """Whether so many workgroups surely get a unit each. On a chip with fewer units, the complexes are a guess."""
+        return (cluster <= 2 or self.units == sum(self.complexes)) and groups <= self.units_for(cluster)
 
     def instruction_for(self, a: DType, b: DType | None = None) -> MatrixInstruction | None:
         return next((each for each in self.instructions if each.operands == (a, b or a)), None)

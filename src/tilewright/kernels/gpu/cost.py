@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import NamedTuple
 
-from tilewright.integers import ceil_div
+from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.gpu.grid import Grid
 from tilewright.kernels.gpu.staging import SHARED_OUT_LOADS, loads_at_once
 from tilewright.problem import Gemm
@@ -53,9 +53,12 @@ class Work(NamedTuple):
     units_used: float  # as a share of all
     store_lines: float  # for each tile, weighted by how hard they are to store
     stores_hidden: float = 0  # the tiles whose stores run beside another's steps
+    staged_lines: float = 0  # of a tile's sums, which pass through shared memory whether wanted or not
     merged_lines: float = 0  # what is left of the l2_lines once complexes have merged their reads
+    uneven: float = 0  # the further workgroups, as a share, that would give each pair of units as many
     working: float = 1  # the share of the consumers that have sums to compute
     cluster: bool = False
+    starved: int = 0  # the workgroups of a tile that waits for L2, as small ones do outside large clusters
     leaves_room: bool = False  # for the next kernel to set itself up meanwhile
     team_lines: float = 0  # read from peers
     team_trips: int = 0
@@ -91,9 +94,12 @@ class Rates:
     norm: float
     merged_line: float = 0
     pairing: float = 0  # the share by which steps slow down in a pair, unless its consumers take turns
+    starving: float = 0  # the share by which a tile slows down for each workgroup that starves
     rereading: float = 0  # the share by which memory slows down when its lines go to both halves of L2
     cluster_rereading: float = 0
+    team_rereading: float = 0  # and more, since peers spread a line's readers over all complexes
     idle_units: float = 0  # and by which it would with no unit at work, since too few reads are then in flight
+    unevenness: float = 0  # and by which it does while workgroups that got less of it finish alone
     outside_line: float = 0
     copy_instruction: float = 0
     promotion: float = 0
@@ -102,6 +108,7 @@ class Rates:
     lone_fragment: float = 0
     conversion: float = 0
     head_start: float = 0
+    staged_line: float = 0
     team_line: float = 0
     team_trip: float = 0
     part_line: float = 0
@@ -166,41 +173,76 @@ PERSISTENT = Rates(
     lone_promotion=117,
     lone_fragment=0.2,
 )
-SLICED = Rates(
-    launch=3130,
-    round=3240,
-    tile=12.2,
-    step=12.8,
-    math=0.767,
-    shared_line=0.463,
-    loaded_line=0.701,
-    requested_line=0.586,
-    latency=1060,
-    l2_line=1.55,
+# The persistent family's too, when each unit has one tile: neighbours then stay in step, and their reads merge.
+ONE_WAVE = Rates(
+    launch=2050,
+    round=195,
+    tile=258,
+    step=21.2,
+    math=0.805,
+    shared_line=0.991,
+    loaded_line=0.398,
+    requested_line=0.919,
+    latency=1580,
+    l2_line=1.37,
     memory=1.02,
-    crowding=0.611,
-    store_line=3.07,
-    cluster=18.9,
-    long_math=0.811,
-    long_crowding=0.168,
-    step_norm=7.31,
-    norm=3.41,
-    merged_line=1.05,
-    rereading=0.311,
-    cluster_rereading=0.187,
-    outside_line=2.17,
-    promotion=44.2,
-    lone_promotion=98.1,
-    lone_fragment=0.484,
-    head_start=497,
-    team_line=15.5,
-    team_trip=548,
-    part_line=2.9,
-    part_trip=1040,
-    meeting=773,
-    share_line=6.87,
-    share_trip=412,
-    rendezvous=2010,
+    crowding=0.352,
+    store_line=4.32,
+    cluster=12.7,
+    long_math=0.691,
+    long_crowding=0.315,
+    step_norm=94.9,
+    norm=7,
+    merged_line=0.845,
+    pairing=0.0168,
+    starving=0.0949,
+    rereading=0.0435,
+    cluster_rereading=1.09,
+    idle_units=0.0705,
+    outside_line=15.4,
+    promotion=46.8,
+    lone_step=40.1,
+    lone_promotion=192,
+    lone_fragment=0.2,
+)
+SLICED = Rates(
+    launch=2150,
+    round=2160,
+    tile=608,
+    step=32.3,
+    math=0.805,
+    shared_line=0.935,
+    loaded_line=0.749,
+    requested_line=0.621,
+    latency=1470,
+    l2_line=0.659,
+    memory=1.02,
+    crowding=0.11,
+    store_line=2.01,
+    cluster=238,
+    long_math=0.79,
+    long_crowding=0.0794,
+    step_norm=16.2,
+    norm=3.52,
+    merged_line=2.28,
+    rereading=0.118,
+    cluster_rereading=0.0799,
+    team_rereading=0.726,
+    unevenness=0.0424,
+    outside_line=7.41,
+    promotion=43.7,
+    lone_promotion=120,
+    lone_fragment=0.5,
+    head_start=393,
+    staged_line=4.25,
+    team_line=9.27,
+    team_trip=395,
+    part_line=5.81,
+    part_trip=669,
+    meeting=1280,
+    share_line=4.59,
+    share_trip=446,
+    rendezvous=2100,
 )
 TILED = Rates(
     launch=4200,
@@ -233,7 +275,9 @@ TILED = Rates(
 
 
 def _slowest(norm: float, first: float, second: float, third: float, fourth: float = 0) -> float:
-    slowest: float = (first**norm + second**norm + third**norm + fourth**norm) ** (1 / norm)
+    total = first + second + third + fourth  # shares of it do not overflow, however high the norm
+    powers = (first / total) ** norm + (second / total) ** norm + (third / total) ** norm + (fourth / total) ** norm
+    slowest: float = total * powers ** (1 / norm)
     return slowest
 
 
@@ -264,13 +308,16 @@ def seconds(work: Work, rates: Rates, chip: Gpu) -> float:
     exposed = (work.tiles - work.stores_hidden - 1) * storing
     slowing = 1 + crowding * work.units_used + rates.pairing * work.cluster * (work.stores_hidden == 0)
     stepping = work.tiles * (work.steps * one_step + rates.tile) * slowing + exposed
-    rereading = work.reread * (rates.rereading + work.cluster * rates.cluster_rereading)
-    unused = (1 - work.units_used) * rates.idle_units
+    spreading = work.cluster * rates.cluster_rereading + (work.team_trips > 0) * rates.team_rereading
+    rereading = work.reread * (rates.rereading + spreading)
+    unused = (1 - work.units_used) * rates.idle_units + work.uneven * rates.unevenness
     memory = work.memory_bytes / chip.bandwidth * chip.clock * (rates.memory + rereading + unused)
     from_l2 = work.l2_lines * rates.l2_line + work.merged_lines * rates.merged_line
     body = _slowest(rates.norm, stepping, from_l2, memory, work.stores_hidden * storing)
+    body *= 1 + work.starved * rates.starving
     adding = (
-        work.team_lines * rates.team_line
+        work.staged_lines * rates.staged_line
+        + work.team_lines * rates.team_line
         + work.team_trips * rates.team_trip
         + work.part_lines * rates.part_line
         + work.part_trips * rates.part_trip
@@ -311,7 +358,8 @@ def sustained(burst: float, work: Work, chip: Gpu, energies: Energies = ENERGIES
 
 def grid_work(grid: Grid, step: Step, steps_in_flight: float, threads: int, resident: int, loads: int = 16) -> Work:
     """For a family that gives each slice of each tile its own workgroup."""
-    chip, problem, cluster, dtype = grid.chip, grid.problem, grid.cluster, grid.problem.form.accumulator
+    chip, problem, seating, dtype = grid.chip, grid.problem, grid.seating, grid.problem.form.accumulator
+    cluster, (down, across) = seating.together * grid.peers, seating.block
     tiles = ceil_div(grid.groups, chip.units_for(cluster))
     rounds = ceil_div(tiles, resident)
     rows, columns = min(grid.tile[0], problem.m), min(grid.tile[1], problem.n * problem.form.twins)
@@ -320,11 +368,8 @@ def grid_work(grid: Grid, step: Step, steps_in_flight: float, threads: int, resi
     _, parts_at_once = loads_at_once(dtype, grid.tile[0], grid.tile[1], threads, loads)
     turns = ceil_div(rows * grid.tile[1] * dtype.size, 16 * threads * grid.peers * runs)
     share_turns = ceil_div(rows * grid.tile[1] * dtype.size, 16 * threads * grid.splits)
-    teams, down = cluster // grid.peers, ceil_div(problem.m, grid.tile[0])
-    high, wide = min(teams, down), max(teams / down, 1)  # the tiles that a cluster covers
-    merging = (grid.tile[0] / wide + grid.tile[1] / high) / (grid.tile[0] + grid.tile[1])
     l2_lines = grid.groups * grid.steps * step.requested_lines / chip.units
-    meets = grid.parts > 1 and not grid.waits
+    meets, pairs = grid.parts > 1 and not grid.waits, ceil_div(chip.units, 2)
     return Work(
         step,
         grid.steps,
@@ -332,12 +377,14 @@ def grid_work(grid: Grid, step: Step, steps_in_flight: float, threads: int, resi
         rounds,
         steps_in_flight,
         l2_lines=l2_lines,
-        merged_lines=l2_lines * merging * grid.has_neighbours,
+        merged_lines=l2_lines * seating.merging,
         memory_bytes=problem.bytes_moved,
-        reread=reread(problem, grid.tile[0] * high, grid.tile[1] * int(wide)),
+        reread=reread(problem, grid.tile[0] * down, grid.tile[1] * across / problem.form.twins),
         units_used=min(grid.groups / chip.units, 1),
         store_lines=my_lines * 128 / threads * problem.epilogue_weight * (1 + (grid.parts > 1)),
         stores_hidden=tiles - rounds,
+        uneven=(round_up(grid.groups, pairs) / grid.groups - 1) * (grid.groups > pairs),
+        staged_lines=grid.tile[0] * grid.tile[1] * dtype.size / LINE_BYTES,
         cluster=cluster > 1,
         leaves_room=2 * tiles <= resident,
         team_lines=tiles * my_lines * (grid.peers - 1),

@@ -1,12 +1,14 @@
 """How a product is dealt out to a GPU's workgroups: which tile, and which slice of K."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 from tilewright.builder import Builder, Value
 from tilewright.integers import ceil_div
-from tilewright.kernels.gpu.order import Divisor, by_chiplet, locate_tile, order_arguments
+from tilewright.kernels.gpu.order import Divisor, by_chiplet, locate_tile
+from tilewright.kernels.gpu.seating import Seating, best_seating
 from tilewright.kernels.operands import gemm_arguments
 from tilewright.kernels.splitting import share_of, with_partials
 from tilewright.problem import Gemm
@@ -85,8 +87,9 @@ class Grid:
         """The same slices in teams of every size, each of which sums in another order; and waiting, if all fit."""
         sizes = (size for size in range(1, self.peers) if self.splits % size == 0)
         can_wait = 2 < self.splits <= MOST_WAITING and self.groups <= self.chip.units
-        waiting = [replace(self, peers=1, parts=self.splits, waits=True)] * can_wait
-        return [self, *(replace(self, peers=size, parts=self.splits // size) for size in sizes), *waiting]
+        regrouped = partial(Grid, self.problem, self.chip, self.tile, self.tiles)
+        waiting = [regrouped(1, self.splits, waits=True)] * can_wait
+        return [self, *(regrouped(size, self.splits // size) for size in sizes), *waiting]
 
     @property
     def splits(self) -> int:
@@ -102,18 +105,19 @@ class Grid:
         return self.tiles * self.splits
 
     @property
-    def has_neighbours(self) -> bool:
-        """Whether each slice's rows of a, and its columns of b, are read by several teams."""
-        return self.splits > 1 and self.problem.m > self.tile[0] and self.problem.n > self.tile[1]
+    def seating(self) -> Seating:
+        """Where teams share both rows of a and columns of b, a block of them shares a cluster, if all fit."""
+        chip, tile, (down, across) = self.chip, self.tile[:2], _down_and_across(self.problem, *self.tile[:2])
+        if min(down, across) > 1:
+            for teams in range(min(chip.max_cluster // self.peers, self.tiles), 1, -1):
+                if self.tiles * self.parts % teams == 0 and chip.has_seats(self.groups, teams * self.peers):
+                    return best_seating(tile, down, across, teams, (1, 2, 3, down))
+        band = (_CHIPLET_BAND_ROWS if chip.chiplets > 1 else _BAND_ROWS) // tile[0]
+        return Seating(tile, down, across, 1, max(min(band, down), 1))
 
     @property
     def cluster(self) -> int:
-        """Teams that read the same lines also share a cluster, if all fit: a complex merges its reads of L2."""
-        if self.has_neighbours:
-            for teams in range(min(self.chip.max_cluster // self.peers, self.tiles), 1, -1):
-                if self.tiles * self.parts % teams == 0 and self.groups <= self.chip.units_for(teams * self.peers):
-                    return teams * self.peers
-        return self.peers
+        return self.seating.together * self.peers
 
     def split_choices(self, resident: int) -> list[int]:
         """Slices pay only while there are units to fill: a few, or as many teams as just fill some of them."""
@@ -128,10 +132,8 @@ class Grid:
     @property
     def arguments(self) -> dict[str, Argument]:
         """What `Assignment` reads."""
-        rows, columns, _ = self.tile
-        band = max((_CHIPLET_BAND_ROWS if self.chip.chiplets > 1 else _BAND_ROWS) // rows, 1)
         return {
-            **order_arguments(*_down_and_across(self.problem, rows, columns), band),
+            **self.seating.arguments,
             **Divisor.arguments("tiles", self.tiles),
             **Divisor.arguments("peers", self.peers),
             **Divisor.arguments("splits", self.splits),

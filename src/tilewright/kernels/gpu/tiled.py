@@ -81,9 +81,10 @@ class Tiled(Instance[Gpu]):
         return f"tiled_{self.m}x{self.n}x{self.line_bytes}B_w{'x'.join(map(str, self.waves))}" + "_split" * self.split
 
     def is_niche(self, problem: Gemm) -> bool:
-        """Short of 16 bytes, each alignment is a kernel of its own."""
+        """Short of 16 bytes, each alignment is a kernel of its own, and single bytes have the most."""
         is_aligned = min(problem.a.line_alignment, problem.b.line_alignment) == ALIGNMENT
-        return self.line_bytes > 64 or (self.m == self.n == 64 and not is_aligned)
+        gathers_bytes = problem.form.operand.bits == 8 and not problem.a.row_major
+        return self.line_bytes > 64 or (self.m == self.n == 64 and not is_aligned) or (self.m > 64 and gathers_bytes)
 
     def refusal(self, problem: Gemm, chip: Gpu) -> str | None:
         fitted = _fit(self, _form(problem, chip), chip)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
@@ -95,6 +95,17 @@ class Narrowing(NamedTuple):
     widths: Sequence[int]
     choice: Value  # an index into them, on which the warp agrees
 
+    def branch(self, emit: Callable[[int], None]) -> None:
+        """Run what the function emits for the chosen width."""
+
+        def among(first: int, end: int) -> None:
+            if (middle := (first + end) // 2) == first:
+                emit(self.widths[first])
+            else:
+                self.choice.k.branch(self.choice < middle, lambda: among(first, middle), lambda: among(middle, end))
+
+        among(0, len(self.widths))
+
 
 def _batch(instructions: Sequence[str]) -> str:
     return f"wgmma.fence.sync.aligned; {' '.join(instructions)} wgmma.commit_group.sync.aligned;"
@@ -114,8 +125,11 @@ class WarpgroupSums:
         self._commits = 0  # of each batch that is in flight
         self._blocks = [[k.variable(k.constant(0, self._dtype)) for _ in range(width // 2)] for _ in range(blocks)]
 
-    def multiply(self, pairs: Sequence[tuple[Left, Descriptor]], *, add: Value | None) -> None:
-        """Start the products of pairs of tiles as one batch. Unless `add` holds, their sum replaces what was there."""
+    def multiply(self, pairs: Sequence[tuple[Left, Descriptor]], *, add: Value | None, width: int = 0) -> None:
+        """Start the products of pairs of tiles as one batch. Unless `add` holds, their sum replaces what was there.
+
+        With a `width`, only so many columns are summed.
+        """
         operands, lines = [self.k.constant(0, boolean) if add is None else add], []
 
         def factor(side: Left, row: int, start: int) -> str:
@@ -127,15 +141,16 @@ class WarpgroupSums:
             return operand_list(first, 4)
 
         for turn, ((left, right), start) in enumerate(product(pairs, range(0, pairs[0][1].tile.depth, self._depth))):
+            adds = "1" if turn else f"${self._count}"
             for block in range(len(self._blocks)):
                 factors = f"{factor(left, block * WGMMA_M, start)}, {factor(right, 0, start)}"
-                lines.append(self._wgmma(block, self.width, factors, "1" if turn else f"${self._count}", pairs[0]))
+                lines.append(self._wgmma(block, width or self.width, factors, adds, pairs[0]))
         self._start(_batch(lines), operands, commits=1, keeps_sums=add is not None)
 
     def multiply_narrowed(self, left: Descriptor, right: Descriptor, narrowing: Narrowing, *, add: Value) -> None:
-        """Like `multiply`, for the first columns alone.
+        """Like `multiply`, for a width that it jumps to.
 
-        Each width loops along k. Written out they would run no faster, and take ptxas five times as long.
+        Each width loops along k. Written out, large tiles run hardly faster, and take ptxas twice as long.
         """
         blocks, turns = range(len(self._blocks)), right.tile.depth // self._depth
         sides = {"b": right, **{f"a{block}": left.at(block * WGMMA_M) for block in blocks}}

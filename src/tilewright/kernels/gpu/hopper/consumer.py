@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
+from math import prod
 from operator import mul, or_
 
 from tilewright.arrays.dtypes import f32, i32, u32
@@ -21,6 +22,8 @@ USUAL_REGISTERS = 232  # of a thread
 _SPARE = 40  # of those, what is left beside its totals and the sums that are on their way to them
 _SPLITTING = 40  # what the left operand takes when it is split here
 _MOST_OWN_SCALES = 16  # of columns, for each thread
+# A tile of so few sums has steps that a jump would hold up, so each width gets a whole loop. It compiles slower.
+_BRIEF_STEP = 64 * 128
 
 
 def _needed(method: Method, rows: int, columns: int, width: int) -> int:
@@ -134,24 +137,31 @@ class Consumer:
         return self._promoting(steps, scales, issued) if self._method.promotes else self._straight(steps, issued)
 
     def _straight(self, steps: Value, issued: Callable[[], None]) -> Blocks:
-        k, ring, sums = self._k, self._ring, self._sums
+        k, ring, sums, narrowing = self._k, self._ring, self._sums, self._narrowing
         lefts, rights = ring.describing(0, self._row), ring.describing(1)
-        # With a way round the loop that still led to the wait, ptxas would run one wgmma at a time.
-        with k.when(steps > 0):
+
+        def loop(width: int = 0) -> None:
             previous = k.variable(k.index(0))
             for step in k.range(0, steps):
                 stage = ring.await_stage()
                 (left,), (right,) = lefts(stage), rights(stage)
-                if self._narrowing:
-                    sums.multiply_narrowed(left, right, self._narrowing, add=step > 0)
+                if narrowing and not width:
+                    sums.multiply_narrowed(left, right, narrowing, add=step > 0)
                 else:
-                    sums.multiply([(left, right)], add=step > 0)
+                    sums.multiply([(left, right)], add=step > 0, width=width)
                 sums.await_batches(in_flight=1)  # one batch stays in flight while the next stage is awaited
                 ring.release(previous.value, where=step > 0)
                 previous.value = stage
             issued()
             sums.settle()
             ring.release(previous.value)
+
+        # With a way round the loop that still led to the wait, ptxas would run one wgmma at a time.
+        with k.when(steps > 0):
+            if narrowing and prod(side.outer for side in ring.sides) <= _BRIEF_STEP:
+                narrowing.branch(loop)
+            else:
+                loop()
         return sums.fragments()
 
     def _promoting(self, steps: Value, scales: tuple[Scales, Scales], issued: Callable[[], None]) -> Blocks:

@@ -7,14 +7,14 @@ from tilewright.builder import Value
 from tilewright.builder.fragments import Place
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.gpu.hopper.method import method_of
-from tilewright.kernels.gpu.order import locate_tile, order_arguments
+from tilewright.kernels.gpu.order import locate_tile
+from tilewright.kernels.gpu.seating import Seating, best_seating
 from tilewright.kernels.operands import Operands
 from tilewright.problem import Gemm
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Argument, Kernel, Launch, Schedule
 
-_SIDES_OF_L2 = 2  # what it costs that far-apart units read a line from memory, in lines from L2
-_SMALL_SUMS = 128 * 112  # a workgroup with fewer multiplies faster than L2 can feed every unit
+_SMALL_SUMS = 128 * 128  # a workgroup with fewer multiplies faster than L2 can feed every unit
 
 
 class Deal(NamedTuple):
@@ -52,9 +52,8 @@ class Deal(NamedTuple):
         return ceil_div(self.tiles, self.slots)
 
     def cluster(self, chip: Gpu) -> int:
-        """A complex merges its units' reads of L2, so neighbours share a cluster, as large as leaves room for all."""
-        groups, is_known = self.tiles * self.size, chip.units == sum(chip.complexes)
-        sizes = (size for size in (8, 4) if is_known and round_up(groups, size) <= chip.units_for(size))
+        """Neighbours share one, as large as leaves room for all."""
+        sizes = (size for size in (8, 4) if chip.has_seats(self.tiles * self.size, size))
         return next(sizes, 2) if self.down * self.across > 1 and chip.units % 2 == 0 else self.size
 
     def starves(self, chip: Gpu) -> bool:
@@ -62,9 +61,9 @@ class Deal(NamedTuple):
         is_small = self.rows * self.columns / self.size < _SMALL_SUMS
         return is_small and self.waves == 1 and min(self.down, self.across) > 2 and self.cluster(chip) <= 2
 
-    def seating(self, chip: Gpu) -> "Seating":
-        cluster, bands = self.cluster(chip), {1, 2, self.down} if self.waves == 1 else {self._band_for_waves}
-        return min((Seating(self, cluster, min(band, self.down)) for band in bands), key=Seating.traffic)
+    def seating(self, chip: Gpu) -> Seating:
+        bands = (1, 2, self.down) if self.waves == 1 else (self._band_for_waves,)
+        return best_seating((self.rows, self.columns), self.down, self.across, self.cluster(chip) // self.size, bands)
 
     @property
     def _band_for_waves(self) -> int:
@@ -75,44 +74,10 @@ class Deal(NamedTuple):
             return 1
         return ceil_div(self.down, max(round(self.down / square), 1))
 
-
-class Seating(NamedTuple):
-    """Which tiles are neighbours: they go down bands of a height, and clusters take them in that order."""
-
-    deal: Deal
-    cluster: int  # in workgroups
-    band: int
-
-    def _readers(self, count: int) -> tuple[float, float]:
-        """How many of so many tiles in a row read the same rows of a, and the same columns of b."""
-        deal, band = self.deal, self.band
-        count = min(count, deal.down * deal.across)
-        columns = 1 + (count - 1) / band if count % band else count / band
-        rows = min(count, band) * (1 + (columns - 1) / deal.across * (band < deal.down))
-        return min(count / rows, deal.across), min(count / min(columns, deal.across), deal.down)
-
-    @property
-    def block(self) -> tuple[float, float]:
-        """The tiles down and across that a cluster covers."""
-        return self._readers(self.cluster // self.deal.size)[::-1]
-
-    @property
-    def merging(self) -> float:
-        """The share of the tiles' reads that reach L2. The next tile is seldom far, even in another cluster."""
-        deal, (of_a, of_b) = self.deal, self._readers(max(self.cluster // self.deal.size, 2))
-        return (deal.rows / of_a + deal.columns / of_b) / (deal.rows + deal.columns)
-
-    def traffic(self) -> float:
-        """The lines that L2 hands out for each step, and the worth of those that both its sides must hold."""
-        deal, (down, across) = self.deal, self.block
-        apart = deal.down * deal.rows * (1 - across / deal.across) + deal.across * deal.columns * (1 - down / deal.down)
-        return deal.down * deal.across * (deal.rows + deal.columns) * self.merging + _SIDES_OF_L2 * apart
-
-    def schedule(self, kernel: Kernel, arguments: Mapping[str, Argument]) -> Schedule:
-        deal = self.deal
-        mine = {"width": deal.width, "tiles": deal.tiles, **order_arguments(deal.down, deal.across, self.band)}
-        groups = round_up(min(deal.tiles, deal.slots) * deal.size, self.cluster)
-        return Schedule((Launch(kernel, groups, {**arguments, **mine}, self.cluster),))
+    def schedule(self, kernel: Kernel, arguments: Mapping[str, Argument], chip: Gpu) -> Schedule:
+        mine, cluster = {"width": self.width, "tiles": self.tiles, **self.seating(chip).arguments}, self.cluster(chip)
+        groups = round_up(min(self.tiles, self.slots) * self.size, cluster)
+        return Schedule((Launch(kernel, groups, {**arguments, **mine}, cluster),))
 
 
 def my_parts(

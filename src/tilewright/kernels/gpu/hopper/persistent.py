@@ -175,8 +175,10 @@ class Persistent(HopperInstance):
             store_lines=store.effort(problem, rows, columns) * (cost.ALONE if self.pingpong else 1),
             stores_hidden=(deal.waves - 1) * self.pingpong,
             cluster=deal.size > 1,
+            starved=deal.size * deal.starves(chip),
         )
-        return cost.sustained(cost.seconds(work, cost.PERSISTENT, chip), work, chip)
+        rates = cost.ONE_WAVE if deal.waves == 1 else cost.PERSISTENT
+        return cost.sustained(cost.seconds(work, rates, chip), work, chip)
 
     def mapped_schedule(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> Schedule:
         problem, factors = self.oriented(problem), factors[::-1] if self.swapped else factors
@@ -191,7 +193,7 @@ class Persistent(HopperInstance):
             "ring_in_buffers": int(in_buffers),
         }
         kernel = Kernel(persistent_gemm, (form, self), (self.consumers + 1) * WARPGROUP)
-        return deal.seating(chip).schedule(kernel, arguments)
+        return deal.schedule(kernel, arguments, chip)
 
 
 def persistent_gemm(k: Builder, form: Form, tile: Persistent) -> None:

@@ -7,7 +7,7 @@ from operator import itemgetter
 
 from tilewright.arrays.dtypes import u8
 from tilewright.builder import Builder, Pointer, Value
-from tilewright.builder.fragments import Place
+from tilewright.builder.fragments import VECTOR_BYTES, Place
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.gpu import cost
 from tilewright.kernels.gpu.hopper.maps import map_coordinates, tensor_map
@@ -60,14 +60,26 @@ class Side:
     def box_lines(self) -> int:
         return (self.tile.outer // self.twins if self.k_major else self.tile.depth) // self.sharers
 
-    def loaded(self, extent: int) -> int:
-        """The rows or columns of the tile that are loaded, when the operand has `extent` of them."""
-        is_partial = self.k_major and self.sharers == self.twins == 1 and not self.staging.by_lanes
-        return min(extent, self.outer) if is_partial else self.outer
+    @property
+    def boxes(self) -> int:
+        """That fill a stage."""
+        return self.staging.planes * self.sharers * (self.twins if self.k_major else self.outer // self.tile.line)
 
-    def bytes(self, extent: int | None = None) -> int:
-        """Of a stage; or what is loaded into it."""
-        return self.loaded(extent or self.outer) * self.method.depth * self.staging.dtype.size * self.staging.planes
+    def box(self, extent: int) -> tuple[int, int]:
+        """The length and the number of its lines, trimmed to an operand that has only `extent` rows or columns."""
+        length, lines = self.tile.line, self.box_lines
+        if self.staging.by_lanes:
+            return length, lines
+        if self.k_major:
+            return length, min(extent, lines) if self.sharers == self.twins == 1 else lines
+        return min(round_up(extent, VECTOR_BYTES // self.staging.dtype.size), length), lines
+
+    def bytes(self) -> int:
+        """Of a stage."""
+        return self.outer * self.method.depth * self.staging.dtype.size * self.staging.planes
+
+    def loaded_bytes(self, extent: int) -> int:
+        return self.boxes * prod(self.box(extent)) * self.staging.dtype.size
 
     def start(self, wanted: Value) -> Value:
         """Where the tile is read that is to cover the rows or columns from `wanted` on."""
@@ -102,11 +114,11 @@ def ring_arguments(
     arguments: dict[str, Argument] = {
         "stages": stages,
         "stage_pitch": sum(map(Side.bytes, sides)),
-        "stage_bytes": sum(map(Side.bytes, sides, extents)),
+        "stage_bytes": sum(map(Side.loaded_bytes, sides, extents)),
     }
     for side, planes, extent, grain in zip(sides, factors, extents, grains, strict=True):
-        lines = side.box_lines - (side.outer - side.loaded(extent))
-        arguments |= {f"{side.name}.map{i}": tensor_map(plane, side.tile.line, lines) for i, plane in enumerate(planes)}
+        for number, plane in enumerate(planes):
+            arguments[f"{side.name}.map{number}"] = tensor_map(plane, *side.box(extent), pitch=side.tile.line)
         overhang = round_up(extent, side.width) - extent
         arguments[f"{side.name}.last"] = max(extent + overhang % grain - side.width, 0)
         arguments[f"{side.name}.lines"] = side.box_lines
@@ -122,7 +134,7 @@ def feeding(sides: Sequence[Side], factors: Sequence[Planes]) -> tuple[float, fl
         tile, extent = side.tile, planes[0].shape[-2] * side.twins
         inside, share = min(extent, tile.outer), tile.line * tile.dtype.size / cost.LINE_BYTES
         lines = side.staging.planes * (inside if side.k_major else ceil_div(inside, tile.line) * tile.depth)
-        outside += (side.bytes(extent * side.fold) / (tile.line * tile.dtype.size) - lines) / side.sharers
+        outside += (side.boxes * side.box(planes[0].shape[-2] * side.fold)[1] - lines) / side.sharers
         lines_touched = lines * (share if side.k_major else 1) * (1 + planes[0].straddling * share)
         loaded, requested = loaded + lines_touched, requested + lines_touched / side.sharers
     return loaded, requested, outside

@@ -6,6 +6,7 @@ A workgroup sums one slice of K for one tile. wgmma's left operand comes 64 rows
 
 from dataclasses import dataclass
 from functools import lru_cache
+from math import ceil
 from operator import itemgetter
 from typing import TypeVar
 
@@ -39,6 +40,9 @@ from tilewright.targets.nvidia.wgmma import WGMMA_M
 
 T = TypeVar("T")
 
+_QUEUE_SECONDS = 2.2e-6  # of memory's work, which the rings together ask for ahead
+_FEWEST_STAGES = 5  # that keep wgmma fed
+
 
 @dataclass(frozen=True)
 class Sliced(HopperInstance):
@@ -50,9 +54,10 @@ class Sliced(HopperInstance):
         return f"hopper_sliced_{self.m}x{self.n}"
 
     def is_niche(self, problem: Gemm) -> bool:
-        """Wide types spend longer on each row of the left operand, and so favour other tiles."""
-        rare = ((16, 64), (32, 64), (64, 16), (64, 32)) if problem.form.operand is f32 else ((128, 64), (32, 128))
-        return (self.m, self.n) in rare or self.m == 96
+        """f32 spends longer on each row of the left operand, and so favours other tiles."""
+        operand = problem.form.operand
+        rare = ((16, 64), (32, 64)) if operand is f32 else ((128, 64), (32, 128))
+        return (self.m, self.n) in rare or self.m in (96, 192) or (self.n < 64 and operand.bits in (8, 32))
 
     @property
     def resident(self) -> int:
@@ -62,7 +67,7 @@ class Sliced(HopperInstance):
     @property
     def loads(self) -> int:
         """The runs of others' sums that a thread has registers for."""
-        return 16 if self.resident > 1 else 28
+        return 16 if self.resident > 1 or self.m > 128 else 28
 
     @property
     def is_swapped(self) -> bool:
@@ -97,6 +102,8 @@ class Sliced(HopperInstance):
             return "its columns cannot be shared out between two products"
         if self.threads * VECTOR_BYTES % (self.n * problem.form.accumulator.size):
             return "its threads cannot share out rows of so many f64 sums"
+        if self.m > 128 and (method.promotes or not method.on_wgmma):
+            return "so many warpgroups have registers for plain sums alone"
         if method.splits_late and min(self.m, self.n) > 96:
             return "it has no registers to split its rows in"
         _, right = self.as_operands(problem.form.a, problem.form.b.transposed)
@@ -110,9 +117,10 @@ class Sliced(HopperInstance):
 
     def _best_grid(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> tuple[float, Grid]:
         step, stages, moved = _whatever_the_split(self, problem, factors, chip.shared_bytes)
+        threads, resident, loads = self.threads, self.resident, self.loads
 
         def seconds(grid: Grid) -> float:
-            work = cost.grid_work(grid, step, stages - 1, self.threads, self.resident, self.loads)
+            work = cost.grid_work(grid, step, stages - 1, threads, resident, loads)
             return cost.sustained(cost.seconds(work._replace(memory_bytes=moved), cost.SLICED, chip), work, chip)
 
         return min(
@@ -127,8 +135,16 @@ class Sliced(HopperInstance):
         kernel = Kernel(sliced_gemm, (form, self), self.threads)
         grains = (self.m, self.n) if form.is_scaled else (8, 8)
         _, grid = self._best_grid(problem, factors, chip, splits)
-        stages = self.stages(form, chip.shared_bytes)
-        return grid.schedule(kernel, ring_arguments(self.sides(form), factors, grains, stages))
+        return grid.schedule(kernel, ring_arguments(self.sides(form), factors, grains, self._stages_used(grid)))
+
+    def _stages_used(self, grid: Grid) -> int:
+        """Reads beyond what keeps memory busy only queue up, and then some units starve and finish late."""
+        problem, chip = grid.problem, grid.chip
+        stages = self.stages(problem.form, chip.shared_bytes)
+        if self.resident > 1 or grid.groups > chip.units:
+            return stages
+        step_seconds = (problem.a.distinct_bytes + problem.b.distinct_bytes) / grid.steps / chip.bandwidth
+        return min(stages, max(ceil(_QUEUE_SECONDS / step_seconds), _FEWEST_STAGES))
 
 
 @lru_cache(1)
@@ -187,4 +203,5 @@ INSTANCES = (
     Sliced(96, 128),
     Sliced(128, 64),
     Sliced(32, 128),
+    Sliced(192, 128),
 )
