@@ -1,13 +1,14 @@
 """Fit the GPU model's rates to surveys from a Hopper GPU, and print them as they stand in kernels/gpu/cost.py.
 
-    python tools/fit.py survey.jsonl [more.jsonl ...]
+    python tools/fit.py survey.jsonl [more.jsonl ...] [--family SLICED]
 
 It needs SciPy, and no GPU. Errors are in the logarithm of the time; what all instances of a problem share counts
 less than how they differ, since only the differences decide the pick. Instances far from the best count less too.
+Beside the errors, the fit weighs how much time the picks lose.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, astuple, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -25,8 +26,9 @@ from tilewright.kernels import instances_for
 from tilewright.kernels.gpu import cost
 from tilewright.targets import GPUS
 
-FAMILIES = ("PERSISTENT", "SLICED", "TILED")
-_SHARED_WEIGHT, _PRIOR_WEIGHT = 0.3, 0.1
+FAMILIES = ("PERSISTENT", "ONE_WAVE", "SLICED", "TILED")
+_SHARED_WEIGHT, _PICK_WEIGHT, _PRIOR_WEIGHT = 0.3, 4, 0.05
+_SHARPNESS = 50  # a pick is blurred, so that its loss has a slope: an estimate 2% longer has 1/e of the odds
 
 
 class Sample(NamedTuple):
@@ -62,22 +64,21 @@ def stacked(works: list[cost.Work]) -> cost.Work:
     return cost.Work(cost.Step(*np.array(steps, float).T), *np.array(others, float))
 
 
-def fit(samples: list[Sample]) -> tuple[dict[str, cost.Rates], np.ndarray]:
-    """The rates, and the estimates that they give."""
+def fit(samples: list[Sample], fitted: Sequence[str]) -> tuple[dict[str, cost.Rates], np.ndarray]:
+    """The rates of these families, and the estimates for all samples."""
     problems, families, _, others, measured, _ = zip(*samples, strict=True)
-    members = {family: np.array(families) == family for family in FAMILIES}
-    works = {family: stacked([each.work for each in samples if each.family == family]) for family in FAMILIES}
-    names = list(asdict(cost.TILED))
-    start = np.array([list(asdict(getattr(cost, family)).values()) for family in FAMILIES])
+    members = {family: np.array(families) == family for family in set(families)}
+    works = {family: stacked([each.work for each in samples if each.family == family]) for family in members}
+    start = np.array([astuple(getattr(cost, family)) for family in fitted])
 
     def rates(shifts: np.ndarray) -> dict[str, cost.Rates]:
         table = start * np.exp(shifts.reshape(start.shape))
-        return {f: cost.Rates(**dict(zip(names, row, strict=True))) for f, row in zip(FAMILIES, table, strict=True)}
+        return {family: cost.Rates(*row) for family, row in zip(fitted, table, strict=True)}
 
     def estimates(shifts: np.ndarray) -> np.ndarray:
-        total = np.array(others)
-        for family, each in rates(shifts).items():
-            total[members[family]] += cost.seconds(works[family], each, GPUS["sm_90"])
+        total, moved = np.array(others), rates(shifts)
+        for family, work in works.items():
+            total[members[family]] += cost.seconds(work, moved.get(family, getattr(cost, family)), GPUS["sm_90"])
         return total
 
     best = _best_shifts(estimates, start.size, problems, measured)
@@ -98,18 +99,22 @@ def fit_energies(samples: list[Sample]) -> cost.Energies:
 
 def _best_shifts(estimates: Callable, count: int, problems: tuple[int, ...], measured: tuple[float, ...]) -> np.ndarray:
     """The logarithms of the factors by which so many rates should change."""
-    members, counts = list(problems), np.bincount(problems)
+    _, members, counts = np.unique(problems, return_inverse=True, return_counts=True)
     best = np.full(len(counts), np.inf)
     np.minimum.at(best, members, measured)
-    weights = (best[members] / measured) ** 4
+    loss, times = np.log(measured / best[members]), np.array(measured)
+    weights = np.exp(-2 * loss)
+
+    def mean_by_problem(values: np.ndarray, by: np.ndarray) -> np.ndarray:
+        return np.bincount(members, values * by) / np.bincount(members, by)
 
     def errors(shifts: np.ndarray) -> np.ndarray:
-        error = np.log(estimates(shifts) / measured)
-        shared = np.bincount(members, error * weights)[members] / np.bincount(members, weights)[members]
-        weighted = (error - (1 - _SHARED_WEIGHT) * shared) * weights / counts[members] ** 0.25
-        return np.concatenate([weighted, _PRIOR_WEIGHT * shifts])
+        error = np.log(estimates(shifts) / times)
+        own = error - (1 - _SHARED_WEIGHT) * mean_by_problem(error, weights)[members]
+        lost = mean_by_problem(loss, np.exp(-_SHARPNESS * (error + loss)))
+        return np.concatenate([own * weights / counts[members] ** 0.25, _PICK_WEIGHT * lost, _PRIOR_WEIGHT * shifts])
 
-    return least_squares(errors, np.zeros(count), loss="soft_l1", f_scale=0.03, max_nfev=40).x
+    return least_squares(errors, np.zeros(count), loss="soft_l1", f_scale=0.1, max_nfev=40).x
 
 
 def as_source(name: str, record: cost.Rates | cost.Energies) -> str:
@@ -117,14 +122,19 @@ def as_source(name: str, record: cost.Rates | cost.Energies) -> str:
     return f"{name} = {type(record).__name__}({', '.join(used)},)"
 
 
-def main(surveys: list[Path]) -> None:
+def main(
+    surveys: list[Path],
+    family: list[str] = typer.Option(FAMILIES, help="A family to fit; may be repeated."),  # noqa: B008
+) -> None:
+    if unknown := [name for name in family if name.upper() not in FAMILIES]:
+        raise typer.BadParameter(f"unknown family '{unknown[0]}': use one of {', '.join(FAMILIES)}")
     rows = [json.loads(line) for path in surveys for line in path.read_text().splitlines()]
     samples = [sample for number, row in enumerate(rows) for sample in samples_of(number, row)]
     if limited := [each for each in samples if each.sustained and each.family != "TILED"]:
         print(as_source("ENERGIES", fit_energies(limited)))
-    rates, estimates = fit(samples)
-    for family, fitted in rates.items():
-        print(as_source(family, fitted))
+    rates, estimates = fit(samples, [name.upper() for name in family])
+    for name, fitted in rates.items():
+        print(as_source(name, fitted))
     measured, problems = np.array([each.seconds for each in samples]), np.array([each.problem for each in samples])
     errors, mine = np.log(estimates / measured), [problems == number for number in set(problems)]
     share = np.mean([measured[each].min() / measured[each][estimates[each].argmin()] for each in mine])
