@@ -1,6 +1,7 @@
 """The dot interaction and its gradient, against their definition in a wider type."""
 
 import math
+import re
 
 import ml_dtypes
 import numpy as np
@@ -335,13 +336,13 @@ def test_bad_arguments_are_named_before_anything_is_written(arguments, error, me
     assert is_poison(out).all()
 
 
-def kernels_for(target, dtype, features, dim):
+def kernels_for(target, dtype, features, dim, instance=None):
     x, grad = (
         View.contiguous(as_dtype(dtype, "x"), (4096, *shape))
         for shape in ((features, dim), (dim + features * (features - 1) // 2,))
     )
     requests = (InteractionRequest(views, "lower", False, 1) for views in ({"x": x}, {"x": x, "grad": grad}))
-    return [InteractionRoutine(request, None, target).launch().kernel for request in requests]
+    return [InteractionRoutine(request, instance, target).launch().kernel for request in requests]
 
 
 @pytest.mark.parametrize(("dtype", "features"), [("f16", 27), ("f32", 27), ("bf16", 128)])
@@ -349,6 +350,19 @@ def test_hoppers_kernels_use_the_tensor_cores_and_do_not_spill(tmp_path, dtype, 
     target = assembling_target("sm_90")
     text = assembled(target, kernels_for(target, dtype, features, 128), tmp_path)
     assert all(word in text for word in ("mma.sync", "cp.async.cg"))
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype", "instance"),
+    [("avx2", "f32", "tile_32"), ("avx2", "f64", "tile_16"), ("avx512", "f32", "tile_32")],
+)
+def test_a_cpus_innermost_loops_keep_their_sums_in_registers(chip, dtype, instance):
+    target = assembling_target(chip)
+    for kernel in kernels_for(target, dtype, 40, 128, instance):
+        runs = re.split(r"^\.LBB.*$|^\tj.*$", target.assembly(kernel), flags=re.MULTILINE)
+        loops = [run for run in runs if "vfmadd" in run]
+        assert loops
+        assert not any(re.search(r"mm.*\(%rsp\)|\(%rsp\).*mm", loop) for loop in loops)
 
 
 def test_arms_kernels_assemble():

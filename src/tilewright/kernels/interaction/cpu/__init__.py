@@ -7,6 +7,7 @@ from tilewright.kernels.cpu.blocks import CLOCK
 from tilewright.kernels.cpu.skinny import BYTES_A_CYCLE
 from tilewright.kernels.interaction.cpu.backward import Backward, interaction_backward
 from tilewright.kernels.interaction.cpu.forward import Forward, interaction
+from tilewright.kernels.interaction.cpu.sums import Sums
 from tilewright.kernels.interaction.problem import Form, Interaction, Tiled
 from tilewright.targets.chips import Cpu
 from tilewright.targets.host.pool import threads_for
@@ -52,19 +53,15 @@ class Vectors(Tiled[Cpu]):
     def _forward(self, form: Form, chip: Cpu) -> Forward:
         """Tiles of more than four lines waste products along the diagonal, which only a large triangle can afford."""
         lanes = chip.lanes(form.accumulator)
-        lines = min(_rows_for(self.tile // min(lanes, 4), chip), 4 if form.features <= 64 else 8)
+        lines = min(Sums.most_rows(self.tile // min(lanes, 4), chip.registers), 4 if form.features <= 64 else 8)
         return Forward(form, lanes, (lines, self.tile), _span(form.features, form.dim, self.tile, form, chip))
 
     def _backward(self, form: Form, chip: Cpu) -> Backward:
         lanes = chip.lanes(form.accumulator)
         columns = min(self.tile, round_up(max(form.dim, 1), lanes))
-        rows = ceil_div(form.features, ceil_div(form.features, min(_rows_for(columns // lanes, chip), 14)))
+        most = min(Sums.most_rows(columns // lanes, chip.registers), 14)
+        rows = ceil_div(form.features, ceil_div(form.features, most))
         return Backward(form, lanes, (rows, columns), _span(form.features, form.features, rows, form, chip))
-
-
-def _rows_for(vectors: int, chip: Cpu) -> int:
-    """Beside the sums, the registers hold all the factors of the shorter side and one of the other."""
-    return max((chip.registers - 1 - vectors) // vectors, (chip.registers - 1) // (vectors + 1), 1)
 
 
 def _span(size: int, length: int, multiple: int, form: Form, chip: Cpu) -> int:

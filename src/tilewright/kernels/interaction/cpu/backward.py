@@ -7,6 +7,7 @@ from tilewright.arrays.dtypes import i32
 from tilewright.builder import Builder, Value
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.interaction.cpu.lines import Lookahead, copy, in_runs, my_share, read, scratch, write
+from tilewright.kernels.interaction.cpu.sums import Sums
 from tilewright.kernels.interaction.problem import Form, Sample
 from tilewright.kernels.tensor import Index, Tensor
 
@@ -37,6 +38,12 @@ def interaction_backward(k: Builder, cut: Backward) -> None:
     size = form.features * form.dim
     counts = {"dense": form.dim, "sparse": size - form.dim, "grad": form.dim + form.pairs.count, "grad_x": size}
 
+    def gradient(row: Value, feature: Value, more: int) -> Value:
+        return s.at(row + more, feature).load()
+
+    def run_of(feature: Value, vector: int) -> Value:
+        return strip.at(feature, vector * cut.lanes).load(cut.lanes)
+
     def multiply_strip(sample: Sample, top: Value, ahead: Lookahead, left: Index, short: Value | None) -> None:
         width = columns if short is None else form.dim % columns
         runs = [(at, None if at + cut.lanes <= width else k.index(width - at)) for at in range(0, width, cut.lanes)]
@@ -50,18 +57,14 @@ def interaction_backward(k: Builder, cut: Backward) -> None:
             pack(feature, sample["sparse"].starting_at(feature - 1, 0))
         height = k.minimum(form.features - top, cut.span)
         for row in k.range(0, height, rows):
-            sums = [[k.variable(k.constant(0, dtype, cut.lanes)) for _ in runs] for _ in range(rows)]
+            sums = Sums(k, dtype, cut.lanes, rows, len(runs))
             for feature in k.range(0, form.features):
                 ahead.step()
-                rights = [strip.at(feature, at).load(cut.lanes) for at, _ in runs]
-                for more, held in enumerate(sums):
-                    factor = s.at(row + more, feature).load()
-                    for right, total in zip(rights, held, strict=True):
-                        total.value = k.fma(factor, right, total.value)
-            for more, held in enumerate(sums):
+                sums.add_outer_product(partial(gradient, row, feature), partial(run_of, feature))
+            for more, totals in enumerate(sums.totals()):
                 with k.when(row + more < height):
-                    for (at, rest), total in zip(runs, held, strict=True):
-                        write(sample["grad_x"].starting_at(top + row + more, left), at, total.value, rest)
+                    for (at, rest), total in zip(runs, totals, strict=True):
+                        write(sample["grad_x"].starting_at(top + row + more, left), at, total, rest)
 
     for unit in my_share(k, cut.places):
         number, place = divmod(unit, cut.places)

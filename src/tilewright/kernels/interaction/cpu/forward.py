@@ -10,6 +10,7 @@ from functools import partial
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.interaction.cpu.lines import Lookahead, copy, in_runs, my_share, read, scratch
+from tilewright.kernels.interaction.cpu.sums import Sums
 from tilewright.kernels.interaction.problem import Form, Sample
 from tilewright.kernels.tensor import Index, Tensor
 
@@ -119,19 +120,20 @@ def _multiply(cut: Forward, lines: Pointer, partners: Pointer, products: Tensor,
     """One tile, of no more vectors than the partners that are `left` need."""
     k, dtype = left.k, cut.form.accumulator
 
+    def repeated_run(step: Value, line: int) -> Value:
+        return (lines + step + line * cut.run).load(cut.run).shuffle([*range(cut.run)] * cut.group)
+
+    def group_of_runs(step: Value, vector: int) -> Value:
+        return (partners + step + vector * cut.lanes).load(cut.lanes)
+
     def of_width(vectors: int) -> None:
-        sums = [[k.variable(k.constant(0, dtype, cut.lanes)) for _ in range(vectors)] for _ in range(cut.tile[0])]
+        sums = Sums(k, dtype, cut.lanes, cut.tile[0], vectors)
         for step in k.range(0, cut.steps * cut.pitch, cut.pitch):
             ahead.step()
-            rights = [(partners + step + each * cut.lanes).load(cut.lanes) for each in range(vectors)]
-            for line, held in enumerate(sums):
-                own = (lines + step + line * cut.run).load(cut.run).shuffle([*range(cut.run)] * cut.group)
-                for right, total in zip(rights, held, strict=True):
-                    total.value = k.fma(own, right, total.value)
-        for line, held in enumerate(sums):
+            sums.add_outer_product(partial(repeated_run, step), partial(group_of_runs, step))
+        for line, totals in enumerate(sums.totals()):
             for first in range(0, vectors, cut.run):
-                folded = _fold([total.value for total in held[first : first + cut.run]], cut.run)
-                products.at(line, first * cut.group).store(folded)
+                products.at(line, first * cut.group).store(_fold(totals[first : first + cut.run], cut.run))
 
     def narrowest(widths: list[int]) -> None:
         if len(widths) == 1:
