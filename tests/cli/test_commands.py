@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import tilewright as tw
 from tilewright.arrays.view import CPU, Device
-from tilewright.bench import suites, workload
+from tilewright.bench import cpu, suites, workload
 from tilewright.targets.host.chips import CPUS
 from tilewright.targets.host.target import can_run
 
@@ -128,6 +128,17 @@ def test_all_instances_checks_and_times_each_that_applies():
     assert {row["instance"] for row in content["results"]} == {each.name for each in listed}
     assert {(row["status"], row["split_k"]) for row in content["results"]} == {("ok", 3)}
     assert 0 < content["model"]["share_of_best"] <= 1
+
+
+@pytest.mark.parametrize("command", [f"bench {SMALL} --all-instances", f"tune {SMALL}"])
+def test_no_instance_is_timed_while_the_checks_threads_may_spin(two_instances, monkeypatch, command):
+    events = []
+    monkeypatch.setattr(cpu, "settle", lambda: events.append("settle"))
+    monkeypatch.setattr(cpu, "repeat", lambda call, count: events.append("time") or 1.0)
+    monkeypatch.setattr(workload.Workload, "judge", lambda self, x: events.append("check"))
+    run(command)
+    assert "check settle time" in " ".join(events)
+    assert "check time" not in " ".join(events)
 
 
 def test_all_instances_fails_if_none_applies():

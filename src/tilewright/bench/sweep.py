@@ -30,6 +30,7 @@ def trial(workload: Workload, kernel: Candidate, options: Options, rounds: int =
 
     def measure() -> Result:
         (timer,) = workload.timers(forced(workload, kernel, options))
+        timer.settle()  # the check has left NumPy's threads spinning
         seconds = median(timer.block(_BLOCK_SECONDS) for _ in range(rounds))
         return Result(workload.case, kernel, seconds=seconds)
 

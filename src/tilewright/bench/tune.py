@@ -75,8 +75,9 @@ def _play_off(workload: Workload, leaders: list[Result], options: Options, round
     """The first holds the title until another beats it in a full race. Also its lead over the first."""
     kernels = list(dict.fromkeys(each.kernel for each in leaders if each.kernel))
     timers = workload.timers(*(forced(workload, kernel, options) for kernel in kernels))
+    timers[0].settle()  # once, after the checks: from here on all share our threads
     for timer in timers:
-        timer.settle = lambda: None  # all share our threads
+        timer.settle = lambda: None
     holder, seconds, lead = 0, leaders[0].seconds, 1.0
     for challenger in range(1, len(kernels)):
         outcome = race(timers[challenger], timers[holder], rounds)
