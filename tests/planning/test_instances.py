@@ -56,6 +56,7 @@ def test_explain_shows_the_choice_the_runners_up_and_the_roofline():
     ("chip", "problem", "family", "splits"),
     [
         ("sm_90", (8192, 8192, 8192, "bf16", "NT"), ("hopper_128x", "hopper_256x"), False),
+        ("sm_90", (4, 4096, 4096, "bf16", "NT"), "hopper_sliced", None),
         ("sm_90", (4, 1024, 8192, "bf16", "NT"), "hopper_sliced", True),
         ("sm_90", (576, 768, 44032, "bf16", "NN"), "hopper_sliced_192x128", True),
         ("sm_90", (64, 64, 200_000, "f16", "NT"), "hopper_sliced", True),
