@@ -29,6 +29,10 @@ def _gpu_sizes(kind: str, dice: Dice) -> Sizes:
             return width(2048, 8192), width(2048, 12288), width(1024, 8192), 1
         case "medium":
             return size(128, 4096, dice.choice((1, 8, 128))), width(512, 8192), width(512, 8192), 1
+        case "tall":
+            return size(8000, 60000, 8), size(128, 768, 64), width(512, 4096), 1
+        case "prefill":
+            return size(130, 1024, 8), width(4096, 40000), width(2048, 8192), 1
         case "small":
             return size(64, 2048, 8), width(128, 2048), width(64, 2048), 1
         case "attention":
@@ -71,9 +75,10 @@ def _tiny_sizes(dice: Dice, elements: int) -> Sizes:
 
 
 _DEEP_KINDS = ("deep_k", "gram", "low_rank")
-GPU_KINDS = ("large", "medium", "medium", "small", "attention", "decode", *_DEEP_KINDS, "unaligned", "wide", "tiny")
+_LAYER_KINDS = ("large", "medium", "medium", "tall", "prefill", "decode")
+GPU_KINDS = (*_LAYER_KINDS, "small", "attention", *_DEEP_KINDS, "unaligned", "wide", "tiny")
 CPU_KINDS = ("large", "small", "skinny", "skinny", "deep_k", "tiny")
-_LAYOUTS = {"decode": ("NT", "NT", "NN"), "medium": ("NT", "NT", "NN"), "low_rank": ("TN",)}
+_LAYOUTS = {**dict.fromkeys(("decode", "medium", "tall", "prefill"), ("NT", "NT", "NN")), "low_rank": ("TN",)}
 
 
 def draw(on_gpu: bool, seed: int, count: int, dtypes: Sequence[DType] = (), kinds: Sequence[str] = ()) -> list[Case]:

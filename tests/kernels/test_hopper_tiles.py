@@ -136,6 +136,23 @@ def test_a_width_is_chosen_to_fill_the_wave():
     assert (deal.width, deal.tiles, deal.waves) == (144, 129, 1)
 
 
+@pytest.mark.parametrize(
+    ("name", "n", "streams"),
+    [
+        ("hopper_192x192_swapped", 128, True),
+        ("hopper_192x192_swapped", 320, False),
+        ("hopper_192x192_swapped", 384, True),
+        ("hopper_192x192_swapped", 576, True),
+        ("hopper_192x192_swapped", 768, False),
+        ("hopper_128x192_pingpong_swapped", 320, True),
+        ("hopper_192x192", 320, True),
+    ],
+)
+def test_the_larger_operand_streams_only_if_its_few_readers_keep_one_pace(name, n, streams):
+    (launch,) = routine_for("sm_90", 29656, n, 1472, "bf16", "NT", instance=name).schedule.launches
+    assert bool(launch.arguments["streaming"]) == streams
+
+
 def test_small_tiles_leave_units_idle_for_the_sake_of_large_clusters():
     (launch,) = routine_for("sm_90", 2028, 704, 3840, "f16", "NT", instance="hopper_128x128").schedule.launches
     assert (launch.arguments["width"], launch.groups, launch.cluster) == (104, 112, 8)

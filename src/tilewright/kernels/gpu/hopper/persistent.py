@@ -36,6 +36,7 @@ _ENOUGH_STAGES = 8  # to cover the latency of memory
 _DRIFTING = 0.25  # the share of a cluster's reads that no longer come together, after the first wave
 _TILE_OVERHEAD = 32  # in columns: what a tile costs however narrow it is
 _STARVED = 1.1  # times as long, for tiles that wait for L2
+_IN_STEP = 3  # so many neighbours of one pace read a line at nearly the same time
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,11 @@ class Persistent(HopperInstance):
         deals = (Deal.of(problem, chip, (self.m, width), self.parts) for width in self.widths(problem.form))
         return min(deals, key=effort)
 
+    def is_lopsided(self, problem: Gemm) -> bool:
+        """Whether a consumer sits out the lowest tiles, which then run ahead of the other readers of b."""
+        rows = problem.m * method_of(problem.form).parts
+        return problem.m < problem.n and -rows % self.m >= self.consumer_rows
+
     def tile_refusal(self, problem: Gemm, method: Method) -> str | None:
         problem = self.oriented(problem)
         if not method.on_wgmma and (self.pair or self.pingpong):
@@ -184,11 +190,10 @@ class Persistent(HopperInstance):
         problem, factors = self.oriented(problem), factors[::-1] if self.swapped else factors
         form, deal, (rows, columns) = problem.form.unaligned, self.deal(problem, chip), store.grain(problem)
         stages, in_buffers = self.stages(deal, form, chip)
+        grains, readers = (rows, self.n if form.b.scale else columns), 1 if self.is_lopsided(problem) else _IN_STEP
         arguments = {
             **gemm_arguments(problem),
-            **ring_arguments(
-                self.sides(form, deal.width), factors, (rows, self.n if form.b.scale else columns), stages
-            ),
+            **ring_arguments(self.sides(form, deal.width), factors, grains, stages, readers),
             **store.store_arguments(problem.out, deal.width // form.twins),
             "ring_in_buffers": int(in_buffers),
         }

@@ -22,7 +22,6 @@ from tilewright.targets.nvidia.wgmma import Descriptor, SwizzledTile
 BARRIER_BYTES = 1024  # set aside ahead of the stages, which start on a whole swizzle pattern
 _MOST_STAGES = 16
 _MOST_PANELS = 4  # whose corners the producer has registers for
-_FEW_READERS = 2
 _STREAMING = ("", "a", "b")
 
 
@@ -101,14 +100,14 @@ def stages_in(room: int, sides: Sequence[Side]) -> int:
 
 
 def ring_arguments(
-    sides: Sequence[Side], factors: Sequence[Planes], grains: Sequence[int], stages: int
+    sides: Sequence[Side], factors: Sequence[Planes], grains: Sequence[int], stages: int, readers: int
 ) -> dict[str, Argument]:
     """TMA takes three times as long over a line that is outside the operand, so it is given few of them.
 
     The last tile is moved back to end at the edge, give or take its side's grain. A tile that is larger than the
     whole operand is only partly loaded: what the rest holds goes into sums that are never stored.
 
-    The larger operand streams through L2 if its few readers all come at once.
+    The larger operand streams through L2 if it has at most so many `readers`, which must all come at once.
     """
     extents = [planes[0].shape[-2] * side.fold for side, planes in zip(sides, factors, strict=True)]
     arguments: dict[str, Argument] = {
@@ -123,7 +122,7 @@ def ring_arguments(
         arguments[f"{side.name}.last"] = max(extent + overhang % grain - side.width, 0)
         arguments[f"{side.name}.lines"] = side.box_lines
     (few, other), (_, larger) = sorted(zip(extents, sides, strict=True), key=itemgetter(0))
-    streams = few <= _FEW_READERS * other.width * larger.sharers and prod(factors[0][0].shape[:-2]) == 1
+    streams = few <= readers * other.width * larger.sharers and prod(factors[0][0].shape[:-2]) == 1
     return arguments | {"streaming": _STREAMING.index(larger.name) * streams}
 
 

@@ -135,7 +135,8 @@ class Sliced(HopperInstance):
         kernel = Kernel(sliced_gemm, (form, self), self.threads)
         grains = (self.m, self.n) if form.is_scaled else (8, 8)
         _, grid = self._best_grid(problem, factors, chip, splits)
-        return grid.schedule(kernel, ring_arguments(self.sides(form), factors, grains, self._stages_used(grid)))
+        stages = self._stages_used(grid)
+        return grid.schedule(kernel, ring_arguments(self.sides(form), factors, grains, stages, readers=2))
 
     def _stages_used(self, grid: Grid) -> int:
         """Reads beyond what keeps memory busy only queue up, and then some units starve and finish late."""
