@@ -153,6 +153,13 @@ def test_the_larger_operand_streams_only_if_its_few_readers_keep_one_pace(name, 
     assert bool(launch.arguments["streaming"]) == streams
 
 
+@pytest.mark.parametrize("name", ["hopper_128x192", "hopper_sliced_64x128"])
+@pytest.mark.parametrize(("k", "streams"), [(640, True), (608, True), (624, False), (616, False)])
+def test_an_operand_whose_boxes_mostly_end_inside_cache_lines_does_not_stream(name, k, streams):
+    (launch,) = routine_for("sm_90", 21080, 128, k, "bf16", "NT", instance=name).schedule.launches
+    assert bool(launch.arguments["streaming"]) == streams
+
+
 def test_small_tiles_leave_units_idle_for_the_sake_of_large_clusters():
     (launch,) = routine_for("sm_90", 2028, 704, 3840, "f16", "NT", instance="hopper_128x128").schedule.launches
     assert (launch.arguments["width"], launch.groups, launch.cluster) == (104, 112, 8)

@@ -106,14 +106,13 @@ def ring_arguments(
 
     The last tile is moved back to end at the edge, give or take its side's grain. A tile that is larger than the
     whole operand is only partly loaded: what the rest holds goes into sums that are never stored.
-
-    The larger operand streams through L2 if it has at most so many `readers`, which must all come at once.
     """
     extents = [planes[0].shape[-2] * side.fold for side, planes in zip(sides, factors, strict=True)]
     arguments: dict[str, Argument] = {
         "stages": stages,
         "stage_pitch": sum(map(Side.bytes, sides)),
         "stage_bytes": sum(map(Side.loaded_bytes, sides, extents)),
+        "streaming": _STREAMING.index(_streamed(sides, factors, extents, readers)),
     }
     for side, planes, extent, grain in zip(sides, factors, extents, grains, strict=True):
         for number, plane in enumerate(planes):
@@ -121,9 +120,17 @@ def ring_arguments(
         overhang = round_up(extent, side.width) - extent
         arguments[f"{side.name}.last"] = max(extent + overhang % grain - side.width, 0)
         arguments[f"{side.name}.lines"] = side.box_lines
-    (few, other), (_, larger) = sorted(zip(extents, sides, strict=True), key=itemgetter(0))
-    streams = few <= readers * other.width * larger.sharers and prod(factors[0][0].shape[:-2]) == 1
-    return arguments | {"streaming": _STREAMING.index(larger.name) * streams}
+    return arguments
+
+
+def _streamed(sides: Sequence[Side], factors: Sequence[Planes], extents: Sequence[int], readers: int) -> str:
+    """The side, if any, whose lines L2 should drop first: the larger, if at most so many `readers` want each.
+
+    They must all come at once. Where most boxes end inside a cache line, the next box comes for the rest too late.
+    """
+    (few, other, _), (_, larger, (plane, *_)) = sorted(zip(extents, sides, factors, strict=True), key=itemgetter(0))
+    is_read_once = few <= readers * other.width * larger.sharers and prod(plane.shape[:-2]) == 1
+    return larger.name if is_read_once and plane.straddling <= 0.5 else ""
 
 
 def feeding(sides: Sequence[Side], factors: Sequence[Planes]) -> tuple[float, float, float]:
