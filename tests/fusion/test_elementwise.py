@@ -110,9 +110,39 @@ def test_functions_are_accurate_over_their_whole_range(backend, dtype):
     for number, (result, reference) in enumerate(zip(results, references.values(), strict=True)):
         expected = reference(widened(x))
         ulps = 4 + (number >= 5) * 2 * np.nan_to_num(abs(np.log(abs(expected))), posinf=0)
-        close = abs(result - expected) <= ulps * limits.eps * abs(expected) + limits.smallest_normal
+        close = abs(result - expected) <= ulps * limits.eps * abs(expected) + limits.smallest_subnormal
         right = close | (result == expected.astype(dtype)) | (np.isnan(result) & np.isnan(expected))
         assert right.all(), (number, x[~right], result[~right])
+
+
+@EVERYWHERE
+def test_the_logarithm_of_a_subnormal_exponential(backend):
+    x = np.array([-90, -87.5, -87, -1], f32)
+    np.testing.assert_allclose(fused(backend, lambda x: ops.log(ops.exp(x)), x)[0], x, rtol=1e-6)
+
+
+@EVERYWHERE
+@pytest.mark.parametrize(
+    ("name", "tail"),
+    [
+        ("sigmoid", (-103, -80)),
+        ("silu", (-103, -80)),
+        ("gelu", (-14, -12)),
+        ("gelu_tanh", (-10.7, -9)),
+        ("relu", (0, 1)),
+    ],
+)
+@pytest.mark.usefixtures("small_tiles")
+@np.errstate(all="ignore")
+def test_activations_take_and_give_subnormals_and_nan(backend, name, tail):
+    x = np.array([*np.linspace(*tail, 57), 1e-40, -1e-40, 200, 3e38, -3e38, np.inf, np.nan], f32)[None]
+    expected, quantum = ACTIVATIONS[name](widened(x)), 2.0**-149
+    in_epilogue = backend.matmul(np.zeros((1, 8), f32), np.zeros((8, 64), f32), bias=x, activation=name)
+    for result in (fused(backend, getattr(ops, name), x)[0], in_epilogue):
+        # All but sigmoid are x times a factor that is rounded first.
+        allowed = 5e-5 * abs(expected) + quantum * (1 + np.minimum(abs(widened(x)), 104) * (name != "sigmoid"))
+        right = (abs(result - expected) <= allowed) | (result == expected) | (np.isnan(result) & np.isnan(x))
+        assert right.all(), (x[~right], result[~right])
 
 
 @EVERYWHERE

@@ -61,7 +61,7 @@ class Machine(ABC):
         return None
 
     def estimate(self, function: Literal["exp2", "reciprocal"], value: Value) -> Value | None:
-        """A function of an f32 to about two units in the last place, or None where no instruction gives it."""
+        """A function of an f32 to about two ulps, flushing subnormals; or None where no instruction gives it."""
         return None
 
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:

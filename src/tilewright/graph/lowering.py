@@ -27,7 +27,10 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "shift_left": wrapping.shift_left,
     "shift_right": wrapping.shift_right,
     **{name: getattr(operator, name) for name in (*_COMPARISONS, "and_", "or_", "xor", "invert")},
-    **{name: getattr(functions, name) for name in ("reciprocal", "sqrt", "floor", "exp", "log", "tanh", "erf", "erfc")},
+    **{name: getattr(functions, name) for name in ("sqrt", "floor", "exp", "log", "tanh", "erf", "erfc")},
+    "fast_reciprocal": functions.fast_reciprocal,
+    "fast_exp2": functions.fast_exp2,
+    "fast_exp_minus_half": lambda x: functions.fast_exp(x, -0.5),
 }
 CONVERSIONS: dict[str, Callable[..., Value]] = {
     "convert": conversions.saturated,

@@ -109,6 +109,7 @@ _INTRINSICS: dict[str, Callable[..., Array | None]] = {
     "fma": _fma,
     "fabs": np.abs,
     "sqrt": np.sqrt,
+    "exp2": np.exp2,
     "prefetch": lambda *_: None,
 }
 _COMPARISONS = {

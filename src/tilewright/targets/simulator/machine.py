@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 from urllib.parse import quote
 
 from llvmlite import ir
@@ -45,6 +46,12 @@ class SimulatedMachine(Machine):
 
     def barrier(self, k: Builder) -> None:
         _call(k, _VOID, "barrier", "workgroup")
+
+    def estimate(self, function: Literal["exp2", "reciprocal"], value: Value) -> Value:
+        def flushed(x: Value) -> Value:
+            return x.k.select(abs(x) < 2.0**-126, x * 0.0, x)
+
+        return flushed(value.k.float_intrinsic("exp2", value) if function == "exp2" else 1.0 / flushed(value))
 
     def exchange(self, value: Value, flip: int) -> Value:
         return value.like(_call(value.k, value.ir.type, "exchange", value.dtype, flip, operands=(value,)))
