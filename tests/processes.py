@@ -24,7 +24,7 @@ from llvmlite import binding
 import tilewright as tw
 from tilewright.products import dispatch
 from tilewright.targets import cache, running_target
-from tilewright.targets.host import pool, target
+from tilewright.targets.host import loader, pool, target
 from tilewright.targets.launch import Kernel
 
 PATIENCE = 120  # seconds after which a scenario has hung
@@ -50,13 +50,13 @@ def _enter(scenario, environment, arguments):
 def isolated(scenario, *arguments):
     if not hasattr(os, "fork"):
         pytest.skip("this system cannot fork")
-    process = _server().Process(target=_enter, args=(scenario, dict(os.environ), arguments))
-    process.start()
-    process.join(PATIENCE)
-    if process.is_alive():
-        os.killpg(process.pid, signal.SIGKILL)
+    child = _server().Process(target=_enter, args=(scenario, dict(os.environ), arguments))
+    child.start()
+    child.join(PATIENCE)
+    if child.is_alive():
+        os.killpg(child.pid, signal.SIGKILL)
         pytest.fail("it hangs")
-    assert process.exitcode == 0
+    assert child.exitcode == 0
 
 
 def forked(work, *arguments):
@@ -251,6 +251,35 @@ def kill_one_tune_and_run_two_at_once():
 # Ctrl-C
 
 
+def press_ctrl_c_in_endless_jobs(threads):
+    """Each would take minutes at least. Zero strides let them fit in memory."""
+
+    def ones(*shape):
+        return np.broadcast_to(np.float32(1), shape)
+
+    pretend_four_cores()
+    tw.set_num_threads(threads)
+    one_block = tw.plan(a := ones(256, 1 << 36), a.T, split_k=1), a, a.T
+    many_blocks = tw.plan(a := ones(3000, 1 << 24), a.T), a, a.T
+    for plan, a, b in (one_block, many_blocks):
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            plan(a, b)
+        large()
+
+
+def multiply_in_a_signal_handler():
+    """The handler does not raise, so the product that it came into goes on."""
+    pretend_four_cores()
+    pool._PATIENCE_SECONDS, handled = 1e-4, []
+    large()
+    signal.signal(signal.SIGALRM, lambda *_: handled.append(large()))
+    for _ in range(5):
+        signal.setitimer(signal.ITIMER_REAL, 0.004)
+        multiply(400, 400, 4000)
+    assert handled
+
+
 def _interrupted(work, moment, files):
     """Press Ctrl-C at that call or return among those in the files. False if there are not so many."""
     events, pressed = itertools.count(), []
@@ -359,7 +388,7 @@ def meet_many_shapes():
 def compile_and_load_again_and_again():
     def turn(number):
         source = f'@t = global [50000 x i8] c"{number:050000}"'
-        pool.loader.Library(backend.object_code(source), "t")
+        loader.Library(backend.object_code(source), "t")
 
     backend = running_target("cpu").backend
     growth_kib(turn, range(36))

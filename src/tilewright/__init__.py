@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from tilewright.process import delaying_forks
 from tilewright.products.matmul import Plan, get_num_threads, instances, matmul, plan, set_num_threads
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ _HOMES = {
 }
 
 
+@delaying_forks()
 def __getattr__(name: str) -> object:
     """All but `matmul` is loaded when it is first named, which keeps the import quick."""
     if name in _MODULES:

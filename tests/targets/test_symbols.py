@@ -17,7 +17,7 @@ import pytest
 import tilewright as tw
 from tilewright.arrays.dtypes import ELEMENT_TYPES, FACTOR_TYPES, RESULT_TYPES
 from tilewright.graph.activations import ACTIVATIONS
-from tilewright.targets.host import pool, target
+from tilewright.targets.host import jobs, target
 from tilewright.targets.host.chips import CPUS
 from tilewright.targets.llvm import Backend
 
@@ -70,8 +70,9 @@ def test_a_call_of_a_library_would_be_seen(chip):
     assert undefined_symbols(Backend(CPUS[chip].triple, CPUS[chip].model).object_code(source)) == ["fmodf"]
 
 
-def test_the_pool_calls_no_library():
-    assert not undefined_symbols(Backend(pool.HOST_TRIPLE, "").object_code(pool._SOURCE))
+@pytest.mark.parametrize("triple", [CPUS["sse2"].triple, CPUS["neon"].triple])
+def test_the_pool_calls_no_library(triple):
+    assert not undefined_symbols(Backend(triple, "").object_code(jobs.source(triple)))
 
 
 SHAPES = {"tiny": ((99,), 3, 5, 4), "streamed": ((), 2, 99, 99), "dots": ((), 1, 99, 99), "packed": ((), 99, 99, 99)}

@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tilewright.process import delaying_forks
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
@@ -89,8 +91,14 @@ class DType:
     @property
     def numpy(self) -> np.dtype[Any]:
         if self.is_narrow and self is not f16:
-            import ml_dtypes  # noqa: F401, which teaches NumPy the names
+            _teach_numpy_narrow_types()
         return np.dtype(np.uint8 if self is e2m1x2 else self.long_name)
+
+
+@cache
+@delaying_forks()
+def _teach_numpy_narrow_types() -> None:
+    import ml_dtypes  # noqa: F401
 
 
 f16 = DType("f16", "float16", "float", 16, 5, 10)

@@ -11,12 +11,14 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.ctypeslib import as_array
 
 from tilewright.arrays.dtypes import RESULT_TYPES, DType, i32, i64, u64
 from tilewright.arrays.libraries import LIBRARY_OF_TYPE, DLPack, IrregularArrayError, Jax, Library, Loan, library_of
 from tilewright.arrays.view import ALIGNMENT, CPU, Device, alignment_of
 from tilewright.blas.call import COMPUTE_TYPES
 from tilewright.blas.enums import Status
+from tilewright.float_mode import in_ieee_mode
 from tilewright.planning.request import Number, kind_of
 from tilewright.products.dispatch import MAX_SIGNATURES, as_number
 from tilewright.products.log import number_at
@@ -88,7 +90,7 @@ class Reader:
             return _too_few(name, table.size // 8, count), address
         alignment = ALIGNMENT  # what a GPU's memory holds is taken on trust, since looking would mean waiting
         if table.device == CPU and count:
-            entries = np.ctypeslib.as_array((ctypes.c_uint64 * count).from_address(address))
+            entries = as_array((ctypes.c_uint64 * count).from_address(address))
             if not entries.min():
                 return None, address
             alignment = alignment_of(int(np.bitwise_or.reduce(entries)))
@@ -159,6 +161,7 @@ def _common(pointers: tuple[Pointer, ...], name: str) -> Pointer:
 
 
 @lru_cache(MAX_SIGNATURES)
+@in_ieee_mode
 def rounded(number: complex, compute: DType, name: str) -> tuple[Number | Flaw, complex]:
     """A scalar as the compute type holds it, so that both pointer modes see the same value."""
     kind = kind_of(complex(number))

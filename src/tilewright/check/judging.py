@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.ma  # which np.median would import late, when no fork waits for it
+from numpy.random import default_rng
 
 from tilewright.check import projection
 from tilewright.check.bounds import Comparison
@@ -16,11 +18,13 @@ from tilewright.check.spaces import Array
 from tilewright.check.sums import in_any_order
 from tilewright.check.survey import SUSPECTS, Survey, of_every_element
 from tilewright.check.verdict import Element, Verdict
+from tilewright.float_mode import in_ieee_mode
 
 _DRAWN = 16
 _WIDESPREAD = 0.25  # of its allowance, which honest rounding seldom reaches in half of the elements
 
 
+@in_ieee_mode
 def verify(a: Any, b: Any, result: Any, *, accumulate: Any = None, exhaustive: bool = False, **options: Any) -> Verdict:
     """Judge whether `result` is an honest `matmul(a, b, **options)`, whoever computed it.
 
@@ -41,6 +45,7 @@ def verify(a: Any, b: Any, result: Any, *, accumulate: Any = None, exhaustive: b
     return _judge(read_claim(a, b, result, accumulate=accumulate, **options), exhaustive)
 
 
+@in_ieee_mode
 def verify_whole_numbers(a: Any, b: Any, result: Any, **options: Any) -> Verdict:
     """As `verify`, for factors whose every partial sum is exact. Only the epilogue and the store may round."""
     claim = read_claim(a, b, result, **options)
@@ -117,7 +122,7 @@ def _question(survey: Survey, *, thorough: bool) -> _Look:
 def _draw(claim: Claim) -> tuple[_Look, float]:
     """Elements at random, and how many times closer their bounds are than those of the survey."""
     size = math.prod(claim.shape)
-    sample = Sample.of(claim, np.random.default_rng(0).choice(size, min(size, affordable(claim, _DRAWN)), False))
+    sample = Sample.of(claim, default_rng(0).choice(size, min(size, affordable(claim, _DRAWN)), False))
     closer = sample.compared(sums := sample.sums(outliers=False))
     looser = sample.compared(in_any_order(sample.claim, sums.total, abs(np.multiply(*sample.factors)).sum(-1)))
     return _Look(sample.positions, closer), max(1.0, _typical(looser.slack / closer.slack))

@@ -11,6 +11,7 @@ from tilewright.check.blocks import Block, blocks
 from tilewright.check.precision import checked_mode
 from tilewright.check.spaces import Array, Space, dtype_of, space_for
 from tilewright.check.values import Values
+from tilewright.float_mode import in_ieee_mode
 
 _NORMS = {"F": "sum", "O": "max", "1": "max", "I": "max"}  # each with the way that it takes a batch
 _NEGLIGIBLE = 2.0**-52
@@ -28,6 +29,7 @@ _TOLERANCES = {
 }
 
 
+@in_ieee_mode
 def norm_error(reference: Any, result: Any, norm: str = "F", *, reduce: str | None = None) -> float:
     """‖result - reference‖ / ‖reference‖, in f64. A NaN anywhere gives NaN.
 

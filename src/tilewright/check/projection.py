@@ -10,6 +10,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import default_rng
 
 from tilewright.arrays.dtypes import i32
 from tilewright.check.blocks import Block, blocks, cut
@@ -72,7 +73,7 @@ def by_projection(claim: Claim) -> Survey | None:
 
 class _Projector:
     def __init__(self, claim: Claim) -> None:
-        random = np.random.default_rng(0)
+        random = default_rng(0)
         # All differ, so that neighbours that trade places show; none is under 1, so that no element hides.
         sizes = 1 + random.choice(_WEIGHT_STEPS, _STRIP, replace=False) / _WEIGHT_STEPS
         self._claim, self._weights = claim, claim.space.widen(sizes * random.choice([-1, 1], _STRIP))

@@ -13,6 +13,7 @@ import numpy as np
 import tilewright.fusion.operations  # noqa: F401, which fills the table that traced values look in
 from tilewright.arrays.libraries import DLPack, Library, common_library
 from tilewright.arrays.scaled import ScaledArray
+from tilewright.float_mode import in_ieee_mode
 from tilewright.fusion.program import Argument, Program, Settings
 from tilewright.fusion.steps import Tiling
 from tilewright.fusion.traced import Traced, TracedQuantized
@@ -51,6 +52,7 @@ class Fused:
     def __get__(self, owner: object, _: type | None = None) -> Any:
         return self if owner is None else functools.partial(self, owner)
 
+    @in_ieee_mode
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(each, Traced | TracedQuantized) for each in (*args, *kwargs.values())):
             return self._function(*args, **kwargs)  # inside another fused function, it is part of that one
@@ -66,6 +68,7 @@ class Fused:
         """Their generated code."""
         return self._program_for(args, kwargs).assembly()
 
+    @in_ieee_mode
     def _program_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
         if args or kwargs:
             return self._prepare(args, kwargs)[0]

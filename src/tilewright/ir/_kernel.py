@@ -23,7 +23,6 @@ from tilewright.targets.target import CompiledTarget, Launcher, Target
 _MAX_THREADS = 1024
 _SHARED_STEP = 4096  # launches whose shared_bytes round up to the same multiple of this share a binary
 _HOST_DEFAULT = "sim:sm_80"
-_CPU_SECONDS = 1.0  # nothing tells how long a kernel takes, so a CPU always shares its workgroups out
 
 _assembling_target = cache(assembling_target)
 
@@ -158,7 +157,7 @@ class Kernel:
             arguments.update(parameter.arguments(view))
         arguments.update((parameter.name, Slot(parameter.name)) for _, parameter in self._scalars)
         slots = [each.name for _, each in self._arrays] + [each.name for _, each in self._scalars]
-        launcher = target.launcher(Launch(traced, groups, arguments, seconds=_CPU_SECONDS), slots)
+        launcher = target.launcher(Launch(traced, groups, arguments), slots)
         return _Call(target, launcher, library.current_stream(target.device))
 
     def _specialised(self, target: Target, views: Sequence[View], shared_bytes: int) -> Traced:

@@ -6,9 +6,11 @@ from typing import Any
 
 from tilewright.kernels.instance import Instance
 from tilewright.problem import Gemm
+from tilewright.process import delaying_forks
 from tilewright.targets.chips import Chip, Cpu
 
 
+@delaying_forks()
 def _families(chip: Chip) -> Any:
     """Most processes use one kind of device, and load only its families."""
     return import_module(f"{__name__}.{'cpu' if isinstance(chip, Cpu) else 'gpu'}")

@@ -13,6 +13,7 @@ from tilewright.arrays.dtypes import RESULT_TYPES, as_dtype
 from tilewright.arrays.libraries import LIBRARY_OF_TYPE, DLPack, Library, common_library, library_of, stream_handle
 from tilewright.arrays.scaled import Encoding, ScaledArray, unpacked_shape
 from tilewright.arrays.view import View
+from tilewright.float_mode import in_ieee_mode
 from tilewright.planning.options import Options
 from tilewright.planning.request import Number, Request, Scaling, kind_of
 from tilewright.planning.routine import Routine
@@ -48,6 +49,7 @@ class Settings(NamedTuple):
 class Call:
     """What calls with one signature share."""
 
+    @in_ieee_mode
     def __init__(self, library: Library, a: Any, b: Any, out: Any, extras: Extras, settings: Settings) -> None:
         extras, view = extras or NO_EXTRAS, library.view
         common_library(arrays_among(a, b, out, extras))
@@ -129,6 +131,7 @@ def unwrap(a: Any, b: Any, extras: Extras, settings: Key) -> tuple[Any, Any, tup
     return a, b, (*(extras or NO_EXTRAS)[:4], a_scale, b_scale), (*settings[:7], (a_encoding, b_encoding))
 
 
+@in_ieee_mode
 def _read_extras(library: Library, extras: tuple[Any, ...]) -> tuple[Key, Values]:
     keys: list[object] = []
     values: list[complex] = []

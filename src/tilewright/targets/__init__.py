@@ -3,6 +3,7 @@
 import functools
 
 from tilewright.arrays.view import GPU_KINDS, Device
+from tilewright.process import delaying_forks
 from tilewright.targets.amd.chips import AMD_CHIPS, chip_named
 from tilewright.targets.host.chips import CPUS
 from tilewright.targets.nvidia.chips import NVIDIA_CHIPS
@@ -27,6 +28,7 @@ def find_target(name: str | None, device: Device) -> Target:
 
 
 @functools.cache
+@delaying_forks()
 def running_target(name: str) -> Target:
     """'cpu', 'cpu:avx2', 'cuda', 'cuda:1', 'hip', 'hip:1' or 'sim:gfx942'."""
     kind, _, detail = name.partition(":")
@@ -54,6 +56,7 @@ def running_target(name: str) -> Target:
     )
 
 
+@delaying_forks()
 def assembling_target(name: str) -> Target:
     """A target that need not be present: also a bare chip, such as 'sm_90', 'gfx942' or 'neon'."""
     if name in CPUS:

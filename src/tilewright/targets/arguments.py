@@ -7,6 +7,7 @@ from operator import attrgetter, itemgetter
 from typing import Any, TypeAlias
 
 from tilewright.builder import Parameter
+from tilewright.float_mode import in_ieee_mode
 from tilewright.targets.launch import Address, Argument, Slot, TensorMap
 
 Values: TypeAlias = tuple[Any, ...]  # what one call puts in the slots: addresses and numbers
@@ -52,6 +53,8 @@ def packer(
                 picks.append(len(slots) + len(constants))
                 constants.append(constant)
     pack, fixed = struct.Struct(layout).pack, tuple(constants)
+    if "f" in layout:  # Python's floats are rounded to f32
+        pack = in_ieee_mode(pack)
     pick = itemgetter(*picks) if len(picks) > 1 else lambda row: [row[index] for index in picks]
     if not derived:
         return lambda values: pack(*pick(values + fixed))

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from functools import cache, wraps
 from typing import Any, NamedTuple, TypeAlias
 
-from tilewright.targets.process import after_fork
+from tilewright.process import after_fork
 
 POOL_BYTES = 256 << 20  # of the memory given back, this much is held for the next call
 FORK_ADVICE = "start workers with multiprocessing's 'spawn' method, or fork before anything uses the GPU"

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from tilewright.arrays.dtypes import DType
 from tilewright.builder import Builder, Machine, Program
+from tilewright.float_mode import in_ieee_mode
 
 # Slots that the target fills. Counters are zero when a launch starts, and the kernel leaves them so.
 WORKSPACE, COUNTERS = "workspace", "counters"
@@ -34,6 +35,7 @@ class Kernel:
     def description(self) -> str:
         return f"{self.body.__module__}.{self.body.__qualname__}{self.facts!r} x{self.threads}"
 
+    @in_ieee_mode
     def generate(self, machine: Machine) -> Program:
         k = Builder(machine, self.name, self.threads)
         self.body(k, *self.facts)
@@ -87,7 +89,7 @@ class Launch:
     groups: int
     arguments: Mapping[str, Argument]  # may hold more than the kernel asks for
     cluster: int = 1
-    seconds: float = math.inf  # that one thread of a CPU would take, which decides whether others help
+    seconds: float = math.inf  # that one thread of a CPU would take, if it is known: it decides whether others help
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The one door to LLVM's optimiser and code generators."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -7,15 +8,17 @@ from functools import cache
 
 from llvmlite import binding, ir
 
-from tilewright.targets.process import fork_safe_lock, uninterrupted
+from tilewright.float_mode import ieee_mode
+from tilewright.process import after_exit_handlers, delaying_forks, uninterrupted
 
-_lock = fork_safe_lock()
+_lock = threading.RLock()
+after_exit_handlers(_lock.acquire)  # LLVM's globals are destroyed at exit, so no daemon thread may be inside it
 
 
 @contextmanager
 def in_use() -> Iterator[None]:
     """Around every call of LLVM, disposals included. A fork or Ctrl-C in one would leave llvmlite's lock shut."""
-    with _lock, uninterrupted():
+    with uninterrupted(), delaying_forks(), _lock, ieee_mode():
         _initialise()
         yield
 

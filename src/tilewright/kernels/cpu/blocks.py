@@ -13,6 +13,7 @@ from tilewright.kernels.cpu.runs import CACHE_LINE
 from tilewright.kernels.operands import Operands, gemm_arguments
 from tilewright.kernels.splitting import is_last_to_arrive, share_of, with_partials
 from tilewright.problem import Form, Gemm
+from tilewright.targets.host.machine import return_if_cancelled
 from tilewright.targets.host.pool import threads_for
 from tilewright.targets.launch import Kernel, Launch, Schedule
 
@@ -82,6 +83,7 @@ class Block:
         count = k.maximum(k.ceil_div(self.depth, most), 1)
         length = k.minimum(k.ceil_div(self.depth, count * 16) * 16, most)
         for turn in k.range(0, count):
+            return_if_cancelled(k)
             yield turn * length, k.maximum(k.minimum(length, self.depth - turn * length), 0)
 
     def store(self, sums: Pointer, row: Value | int, column: Value | int, rows: Value, columns: Value) -> None:

@@ -17,12 +17,11 @@ from tilewright.kernels.tensor import Index, Tensor
 from tilewright.matrix import Access, Matrix
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Cpu
-from tilewright.targets.host.pool import threads_for
+from tilewright.targets.host.pool import groups_for
 from tilewright.targets.launch import Kernel, Launch, Schedule
 
 _UNROLLED_FMAS = 64
 _AHEAD_BYTES = 2048
-_GROUPS_A_THREAD = 8
 
 
 @dataclass(frozen=True)
@@ -148,8 +147,7 @@ class Tiny(Instance[Cpu]):
         config = Config(
             (batch.m, batch.n, batch.k), chip.lanes(form.accumulator), _best_patch(batch, chip), (a, b, out)
         )
-        threads = threads_for(seconds)
-        share = ceil_div(batch.batch, 1 if threads == 1 else threads * _GROUPS_A_THREAD)
+        share = ceil_div(batch.batch, groups_for(seconds))
         arguments = {"share": share, "matrices": batch.batch, "b_repeats": int(not any(batch.b.strides[:-2]))}
         kernel = Kernel(tiny_gemm, (form, config))
         launch = Launch(kernel, ceil_div(batch.batch, share), {**gemm_arguments(batch), **arguments}, seconds=seconds)

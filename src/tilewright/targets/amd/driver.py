@@ -4,11 +4,11 @@ import ctypes
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any
 
+from tilewright.process import loaded_libraries
 from tilewright.targets.driver import POOL_BYTES, Capture, Driver, DriverError, Stream, started_once
 
 OLDEST_RUNTIME = 60_000_000  # HIP 6.0, whose layout of a device's properties the bindings have
@@ -17,10 +17,7 @@ _PER_THREAD_STREAM = 2  # a handle that stands for another stream in each thread
 
 def runtimes_in_process() -> list[str]:
     """torch's wheels bring a HIP runtime of their own, and the streams of one runtime mean nothing to another."""
-    with suppress(OSError):  # only Linux has this list
-        lines = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
-        return sorted({line.split(maxsplit=5)[5] for line in lines if "/libamdhip64." in line})
-    return []
+    return loaded_libraries("libamdhip64.")
 
 
 def require_one_runtime() -> None:

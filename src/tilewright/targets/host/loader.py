@@ -7,13 +7,14 @@ from functools import lru_cache
 
 from llvmlite import binding
 
+from tilewright.process import immortal
 from tilewright.targets import llvm
 
 _LIBRARIES_PER_JIT = 32  # a JIT takes 100 kB, and keeps 8 kB of each library that it has ever loaded
 
 _numbers = itertools.count()
-_unused: list[tuple[binding.LLJIT, binding.ResourceTracker]] = []  # the collector leaves these to the next load
-_permanent: list["Library"] = []
+_linked: dict[int, tuple[binding.LLJIT, binding.ResourceTracker]] = immortal({})
+_unused: list[int] = []  # the collector leaves these to the next load
 
 
 @lru_cache(1)
@@ -35,16 +36,16 @@ class Library:
             builder.export_symbol(symbol)
         with llvm.in_use():
             while _unused:
-                _unused[0][1].close()  # while its JIT still lives
-                del _unused[0]
+                _linked[_unused[0]][1].close()  # while its JIT still lives
+                del _linked[_unused.pop(0)]
             number = next(_numbers)
             jit = _jit(number // _LIBRARIES_PER_JIT)
             tracker = builder.link(jit, f"tilewright{number}")
-            weakref.finalize(self, _unused.append, (jit, tracker))
+            _linked[number] = jit, tracker
+            weakref.finalize(self, _unused.append, number).atexit = False
         self.addresses: list[int] = [tracker[symbol] for symbol in symbols]
 
 
 def load(code: bytes, *symbols: str) -> list[int]:
     """The addresses of `symbols`, which stay valid for the life of the process."""
-    _permanent.append(library := Library(code, *symbols))
-    return library.addresses
+    return immortal(Library(code, *symbols)).addresses

@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from tilewright.arrays.dtypes import DType, f16, f32, i64
+from tilewright.arrays.dtypes import DType, f16, f32, i32, i64
 from tilewright.builder import Builder, Machine, Space, Value
 from tilewright.builder.machine import Coordinate, narrow_half, widen_half
 from tilewright.targets.chips import Cpu
@@ -11,8 +11,16 @@ from tilewright.targets.llvm import annotate
 SCRATCH_BYTES = 4 << 20
 
 
+def return_if_cancelled(k: Builder) -> None:
+    """For loops that may run long: Ctrl-C waits for every workgroup that has started."""
+    flag = k.ir.load_atomic(k.function.args[4], "monotonic", 4, typ=ir.IntType(32))
+    with k.when(Value(k, flag, i32) != 0):
+        k.ir.ret_void()
+        k.ir.position_at_end(k.function.append_basic_block())
+
+
 class HostMachine(Machine):
-    """Functions have the signature (arguments, scratch, group, groups)."""
+    """Functions have the signature (arguments, scratch, group, groups, cancelled)."""
 
     wave_size, shared_bytes, index_type = 1, SCRATCH_BYTES, i64
 
@@ -21,7 +29,7 @@ class HostMachine(Machine):
 
     def declare(self, module: ir.Module, name: str) -> ir.Function:
         pointer, count = ir.PointerType(), ir.IntType(64)
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [pointer, pointer, count, count]), name)
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [pointer, pointer, count, count, pointer]), name)
         annotate(function.args[0], "noalias", "readonly")
         annotate(function.args[1], "noalias")
         bits = 8 * self.chip.vector_bytes

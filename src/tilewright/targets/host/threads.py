@@ -1,13 +1,41 @@
 """How many threads a CPU launch may use."""
 
+import ctypes
 import operator
 import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+
+from tilewright.process import loaded_libraries
+
+_OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 _limit: int | None = None
 
 
-def allowed_cores() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+def allowed_cores() -> frozenset[int]:
+    """The calling thread's affinity mask, or the process's if it is OpenMP that has narrowed the thread's."""
+    if not hasattr(os, "sched_getaffinity"):
+        return frozenset(range(os.cpu_count() or 1))
+    return _before_openmp(frozenset(os.sched_getaffinity(0)))
+
+
+@lru_cache(256)
+def _before_openmp(mask: frozenset[int]) -> frozenset[int]:
+    """OpenMP cuts the process's mask into places, and binds the main thread to the first: GNU's as soon as it loads."""
+    places = list(_openmp_places()) if any(map(os.environ.get, _OPENMP_BINDING)) else []
+    return mask.union(*places) if mask in places else mask
+
+
+def _openmp_places() -> Iterator[frozenset[int]]:
+    for path in loaded_libraries("libgomp", "libomp", "libiomp"):
+        with suppress(OSError, AttributeError):  # its file is gone, or it has no places
+            openmp = ctypes.CDLL(path)
+            for place in range(openmp.omp_get_num_places()):
+                cores = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+                openmp.omp_get_place_proc_ids(place, cores)
+                yield frozenset(cores)
 
 
 def set_thread_limit(count: int | None) -> None:
@@ -18,7 +46,7 @@ def set_thread_limit(count: int | None) -> None:
 
 
 def thread_count() -> int:
-    """One for each core of the affinity mask, up to the setting."""
+    """One for each core that is allowed, up to the setting."""
     cores = len(allowed_cores())
     setting = str(_limit or os.environ.get("TILEWRIGHT_NUM_THREADS") or cores).strip()
     if not setting.isdecimal() or int(setting) < 1:

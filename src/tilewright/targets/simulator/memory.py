@@ -4,6 +4,7 @@ import ctypes
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.ctypeslib import as_array
 from numpy.lib.stride_tricks import as_strided
 
 from tilewright.targets.simulator.interpreter import Array
@@ -33,7 +34,7 @@ class Region:
     @classmethod
     def of_host(cls, name: str, address: int, span: tuple[int, int]) -> "Region":
         content = (ctypes.c_uint8 * (span[1] - span[0])).from_address(address + span[0])
-        return cls(name, np.ctypeslib.as_array(content), -span[0], span, skew=address % 256)
+        return cls(name, as_array(content), -span[0], span, skew=address % 256)
 
     def in_gaps(self, offsets: Array, size: int) -> Array:
         if self.pieces is None:

@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from tilewright.arrays.view import CPU
+from tilewright.float_mode import in_ieee_mode
 from tilewright.targets.arguments import Values, packer
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Address, Kernel, Launch, Slot
@@ -59,6 +60,7 @@ class Simulator(Target):
         )
         resident = max(fitting // launch.cluster, 1) * launch.cluster
 
+        @in_ieee_mode
         def run(values: Values, stream: int) -> None:
             regions: list[Region] = []
             addresses = [_map(array, values[slots.index(array.slot)], regions) for array in arrays.values()]

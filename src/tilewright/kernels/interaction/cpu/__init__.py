@@ -10,10 +10,9 @@ from tilewright.kernels.interaction.cpu.forward import Forward, interaction
 from tilewright.kernels.interaction.cpu.sums import Sums
 from tilewright.kernels.interaction.problem import Form, Interaction, Tiled
 from tilewright.targets.chips import Cpu
-from tilewright.targets.host.pool import threads_for
+from tilewright.targets.host.pool import groups_for
 from tilewright.targets.launch import Kernel, Launch
 
-_GROUPS_A_THREAD = 8
 _BUSY_SUMS = 8  # independent ones, that two FMA units with a latency of four cycles need
 _NEAR_BYTES, _STREAMED_CYCLES = 24 << 10, 3  # a larger strip comes from the second-level cache, at this for each vector
 
@@ -42,8 +41,8 @@ class Vectors(Tiled[Cpu]):
 
     def launch(self, problem: Interaction, chip: Cpu) -> Launch:
         cut, seconds = self._cut(problem, chip), self.seconds(problem, chip)
-        units, threads = problem.batch * cut.places, threads_for(seconds)
-        share = ceil_div(units, 1 if threads == 1 else threads * _GROUPS_A_THREAD)
+        units = problem.batch * cut.places
+        share = ceil_div(units, groups_for(seconds))
         kernel = Kernel(interaction_backward if problem.is_backward else interaction, (cut,))
         return Launch(kernel, ceil_div(units, share), {**problem.arguments, "share": share}, seconds=seconds)
 
