@@ -152,7 +152,7 @@ def test_a_bad_argument_is_named_before_anything_is_written(name, mistake, statu
         (lambda a: {"offset_a": -1}, "invalid_size", "from element -1"),
         (lambda a: {"offset_a": 4}, "invalid_size", "the sizes reach"),
         (lambda a: {"a": a.addresses(), "offset_a": 2**61}, "invalid_size", "no memory holds"),
-        (lambda a: {"c": [np.zeros(999, f32)] * 3}, "invalid_pointer", "repeats a pointer"),
+        (lambda a: {"c": [np.zeros(999, f32)] * 3}, "invalid_pointer", "matrices of c overlap"),
     ],
 )
 def test_a_bad_pointer_array(mistake, status, words):

@@ -38,6 +38,35 @@ def test_matrices_may_be_separate_arrays_and_factors_may_repeat(backend):
     assert_product(np.array([get(backend, each) for each in results]).reshape(3, 13, 19), b, a, alpha=1.5)
 
 
+@on("cpu", "sim:sm_80", TORCH_GPU)
+def test_results_in_a_sequence_are_right_or_refused_exactly_when_they_share_an_element(backend):
+    rng, handle, refusals, t = np.random.default_rng(0), handle_for(backend), 0, "f32_r"
+    for turn in range(120):
+        before = rng.integers(-3, 4, 200).astype(f32)
+        starts, leading = (
+            rng.integers(0, 45, (4, 2)) * 4 + np.array([[0], [0], [0], [1]]),
+            (3, 7, 2 + 3 * (turn % 2), 5),
+        )
+        starts[2] = starts[3] if turn % 4 == 1 else starts[2]  # in place
+        # The places of the elements of A, B, C and D, as [matrix, row, column]
+        a, b, c, d = (
+            x[:, None, None] + np.arange(2)[:, None] + ld * np.arange(2) for x, ld in zip(starts, leading, strict=True)
+        )
+        read = [a, b, *(theirs for theirs, own in zip(c, d, strict=True) if not np.array_equal(theirs, own))]
+        memory, expected = put(backend, before.copy()), before.copy()
+        arrays = [([memory[start : start + 20] for start in x], t, ld) for x, ld in zip(starts, leading, strict=True)]
+        call = (handle, "N", "N", 2, 2, 2, 1, *arrays[0], *arrays[1], 1, *arrays[2], *arrays[3], 2, t)
+        if len(np.unique(d)) < d.size or any(np.isin(each, d).any() for each in read):
+            with pytest.raises(blas.BlasError, match="overlap") as raised:
+                blas.gemm_batched_ex(*call)
+            refusals += raised.value.status == blas.Status.invalid_pointer
+        else:
+            blas.gemm_batched_ex(*call)
+            expected[d] = before[a] @ before[b] + before[c]
+        np.testing.assert_array_equal(get(backend, memory), expected)
+    assert 20 < refusals < 100
+
+
 @on("cpu", TORCH_GPU)
 @pytest.mark.parametrize("tables", ["sequence", "addresses"])
 def test_pointers_past_the_batch_are_left_alone(backend, tables):

@@ -14,6 +14,7 @@ from tilewright.blas.call import Call, describe
 from tilewright.blas.checks import Given, ScalarsNeeded
 from tilewright.blas.enums import BlasError, GemmFlags, PointerMode, Status
 from tilewright.blas.handle import Handle
+from tilewright.blas.overlap import check_apart
 from tilewright.blas.planning import Work, index_of, work_for
 from tilewright.blas.pointers import Buffer, Reader, Scalar, rounded
 from tilewright.planning.request import SLOTS, Number
@@ -139,10 +140,9 @@ def _launch(target: Target, work: Work, values: list[Any], stream: int) -> None:
         return work.routine.launcher_for(filled)(filled, stream)
     launcher = work.routine.launcher
     listed = [slot for slot in work.tables if type(values[slot]) is list]
-    if _OUT in listed and len(set(values[_OUT])) < len(values[_OUT]):
-        raise BlasError(
-            Status.invalid_pointer, "the result's pointer array repeats a pointer: give each its own matrix"
-        )
+    if _OUT in listed:
+        batches = {slot: (work.tables[slot], tuple(values[slot])) for slot in listed}
+        check_apart(batches.pop(_OUT), *batches.values())
     settled = [0 if type(each) is list else each for each in values]
     if not listed:
         return launcher(tuple(settled), stream)

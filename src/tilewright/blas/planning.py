@@ -14,6 +14,7 @@ from tilewright.arrays.view import ALIGNMENT, View
 from tilewright.blas.call import Call, Operand
 from tilewright.blas.checks import Given, has_work, types_of
 from tilewright.blas.enums import BlasError, GemmAlgo, MathMode, Operation, Status
+from tilewright.blas.overlap import Footprint
 from tilewright.blas.pointers import Buffer, Pointer
 from tilewright.graph.expression import Input, Product
 from tilewright.kernels import instances_for
@@ -25,12 +26,14 @@ from tilewright.problem import Gemm
 from tilewright.products.dispatch import MAX_SIGNATURES, ON_NEW_THREAD_COUNT
 from tilewright.targets.target import Target
 
+_OPERAND_SLOTS = ("a", "b", "c", "out")
+
 
 class Work(NamedTuple):
     """What calls with one signature share."""
 
     routine: Routine
-    tables: tuple[int, ...]  # the slots whose pointer arrays the kernel reads
+    tables: dict[int, Footprint]  # by the slots whose pointer arrays the kernel reads
     current_streams: tuple[Callable[[], int], ...]  # of each library that the arrays come from
 
 
@@ -49,7 +52,8 @@ def work_for(call: Call, given: Given, target: Target, math_mode: int) -> Work |
     instance = _instance(call, target)
     # Without a product there is nothing to choose, and in device mode the same call would pass.
     routine = _routine(problem, Options(math, instance=instance if problem.k else None), target)
-    tables = tuple(SLOTS.index(each.slot) for each in problem.matrices if each.indirect)
+    operands = dict(zip(_OPERAND_SLOTS, call.operands, strict=True))
+    tables = {SLOTS.index(x.slot): Footprint.of(operands[x.slot], x.dtype) for x in problem.matrices if x.indirect}
     libraries = dict.fromkeys(
         each.library for each in given if isinstance(each, Buffer) and each.device == target.device
     )
@@ -82,7 +86,7 @@ def _instance(call: Call, target: Target) -> str | None:
 
 
 def _problem(call: Call, given: Given) -> Gemm:
-    described = zip(("a", "b", "c", "out"), call.operands, given[:4], types_of(call, given.compute), strict=True)
+    described = zip(_OPERAND_SLOTS, call.operands, given[:4], types_of(call, given.compute), strict=True)
     a, b, c, out = (_matrix(call, *each) for each in described)
     scalars = [Matrix(slot, given.compute, out.shape, (0, 0, 0)) for slot in ("alpha", "beta")]
     alpha, beta = (each if isinstance(each, Number) else View(given.compute, (), ()) for each in given[4:6])
