@@ -1,5 +1,7 @@
 """Listing, forcing and explaining instances."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -50,6 +52,16 @@ def test_explain_shows_the_choice_the_runners_up_and_the_roofline():
     assert f"split_k={first.split_k}" in lines["chosen"]
     assert second.name in lines["runners-up"]
     assert "bound by memory" in lines["roofline"]
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim:sm_80", "sim:gfx942"])
+def test_the_figures_that_are_shown_are_those_that_rank(target):
+    weight = tw.Quantized(np.zeros((1024, 2048), np.uint8), np.ones((1024, 128), np.uint8), (1, 32))
+    a, b = np.ones((1, 4096), np.float16), weight.T
+    listed = [each.seconds for each in tw.instances(a, b, target=target)]
+    shown = re.findall(r"split_k=\d+ +([\d,.]+) µs", tw.plan(a, b, target=target).explain())
+    assert listed == sorted(listed)
+    assert shown == [f"{seconds * 1e6:,.1f}" for seconds in listed[:6]]
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_an_entry_yields_to_the_caller_and_to_batch_invariance_and_serves_only_i
     ("old", "new", "message"),
     [
         ("packed_8x1v", "packed_99x1v", "no such instance"),
-        ("packed_8x1v", "tiny", "ignoring the entry for tiny .* it takes M and N up to"),
+        ("packed_8x1v", "tiny", "ignoring the entry for 'tiny' .* it takes M and N up to"),
         ('"split_k": 3', '"split_k": 0', "entry 1 .* a split_k of at least 1"),
         ('"format": 1', '"format": 2', "has format 2, and this version reads format 1"),
         pytest.param("640", "6" * 5000, "cannot be read as JSON", id="a number that Python refuses"),

@@ -61,7 +61,7 @@ def result(row: Result, call: LoggedCall | None = None) -> dict[str, Any]:
         "instance": row.kernel and row.kernel.name,
         "split_k": row.kernel and row.kernel.split_k,
         "tuned": row.is_tuned,
-        "model_seconds": row.kernel and row.kernel.seconds,
+        "model_seconds": row.kernel and row.kernel.seconds - row.kernel.penalty,
         "seconds": row.seconds,
         "tflops": row.tflops,
         "gigabytes_per_second": row.gigabytes_per_second,

@@ -1,6 +1,7 @@
 """Telling a person why a product runs as it does."""
 
 from tilewright.kernels import roofline
+from tilewright.planning.ranking import Candidate
 from tilewright.planning.routine import Routine
 from tilewright.targets.chips import Cpu
 
@@ -16,7 +17,7 @@ def explain(routine: Routine) -> str:
     schedule = routine.schedule
     others = [each for each in routine.candidates if each.supported and each.name != choice.name]
     width = max(len(each.name) for each in (choice, *others[:_RUNNERS_UP]))
-    rows = [f"{c.name:<{width}}  split_k={c.split_k:<3}  {_time(c.seconds)}" for c in (choice, *others[:_RUNNERS_UP])]
+    rows = [f"{c.name:<{width}}  split_k={c.split_k:<3}  {_cost(c)}" for c in (choice, *others[:_RUNNERS_UP])]
     launches = ", ".join(f"{launch.kernel.name} x {launch.groups}" for launch in schedule.launches)
     return "\n".join(
         [
@@ -29,6 +30,12 @@ def explain(routine: Routine) -> str:
             f"roofline    {_time(max(math, memory))}, bound by {'arithmetic' if math > memory else 'memory'} "
             f"(arithmetic {_time(math)}, memory {_time(memory)})",
         ]
+    )
+
+
+def _cost(candidate: Candidate) -> str:
+    return _time(candidate.seconds) + f", of which {_time(candidate.penalty)} is a compile-cost penalty" * bool(
+        candidate.penalty
     )
 
 

@@ -23,7 +23,8 @@ class Candidate:
     name: str
     reason: str | None  # why it does not support the problem
     split_k: int = 1
-    seconds: float = float("inf")  # the model's estimate; on a CPU, for one thread
+    seconds: float = float("inf")  # what it is ranked by: the model's estimate (on a CPU, for one thread) and `penalty`
+    penalty: float = 0.0  # the compile-cost penalty of an instance that suits few sizes
     origin: str = field(default="the model", compare=False, repr=False)
 
     @property
@@ -45,7 +46,8 @@ def _assess(instance: Instance[Chip], problem: Gemm, chip: Chip, options: Option
         return Candidate(instance.name, reason)
     choices = instance.split_choices(problem, chip) if forced is None else (forced,)
     seconds, splits = min((instance.seconds(problem, chip, splits), splits) for splits in choices)
-    return Candidate(instance.name, None, splits, seconds)
+    penalty = _compile_cost_penalty(problem, chip, seconds) if instance.is_niche(problem) else 0.0
+    return Candidate(instance.name, None, splits, seconds + penalty, penalty)
 
 
 def _split_refusal(instance: Instance[Chip], problem: Gemm, chip: Chip, splits: int) -> str | None:
@@ -60,7 +62,7 @@ def _split_refusal(instance: Instance[Chip], problem: Gemm, chip: Chip, splits: 
     return None
 
 
-def _worth_a_compile(problem: Gemm, chip: Chip, seconds: float) -> float:
+def _compile_cost_penalty(problem: Gemm, chip: Chip, seconds: float) -> float:
     """The seconds that a niche instance must save on each call. Other chips, and wide types, take longer over all."""
     if not (isinstance(chip, Gpu) and chip.hopper):
         return 4e-6
@@ -74,15 +76,9 @@ def _worth_a_compile(problem: Gemm, chip: Chip, seconds: float) -> float:
 
 def rank(problem: Gemm, chip: Chip, options: Options) -> list[Candidate]:
     """Every instance of the chip: those that support the problem first, the best by the model in front."""
-
-    def handicapped(pair: tuple[Candidate, Instance[Chip]]) -> float:
-        seconds = pair[0].seconds
-        return seconds + (
-            _worth_a_compile(problem, chip, seconds) if pair[0].supported and pair[1].is_niche(problem) else 0
-        )
-
-    assessed = [(_assess(instance, problem, chip, options), instance) for instance in instances_for(chip)]
-    return [candidate for candidate, _ in sorted(assessed, key=handicapped)]
+    return sorted(
+        (_assess(each, problem, chip, options) for each in instances_for(chip)), key=lambda each: each.seconds
+    )
 
 
 def _named(name: str, chip: Chip) -> Instance[Chip] | None:
@@ -123,7 +119,9 @@ def _tuned(problem: Gemm, target: Target, options: Options) -> Candidate | None:
             return replace(candidate, origin=str(tuning.path_for(target)))
         reason = candidate.reason
     where = tuning.path_for(target)
-    warnings.warn(f"ignoring the entry for {winner.instance} in {where}: {reason}", tuning.TuningWarning, stacklevel=2)
+    warnings.warn(
+        f"ignoring the entry for {winner.instance!r} in {where}: {reason}", tuning.TuningWarning, stacklevel=2
+    )
     return None
 
 

@@ -69,7 +69,7 @@ def matmul(
         stream: A CUDA stream; by default torch's or CuPy's current one.
 
     Returns:
-        `out`, or a new contiguous array of the same library as `a`.
+        `out`, or a new contiguous array of the same library as `a`. Two NumPy vectors give a scalar.
     """
     plain = c is None and bias is None and beta is None and type(alpha) is int and alpha == 1
     extras = None if plain else (c, bias, alpha, beta, None, None)
@@ -231,8 +231,9 @@ def plan(a: Any, b: Any, **options: Any) -> Plan:
 def instances(a: Any, b: Any, *, all: bool = False, **options: Any) -> list[Candidate]:
     """The kernels that support `matmul(a, b, **options)`, best first by the model.
 
-    Each has a `name`, and the `split_k` and `seconds` that the model gives it. With `all`, those that do not
-    support the product follow: they are not `supported`, and have a `reason`.
+    Each has a `name`, a `split_k`, and the `seconds` that it is ranked by: the model's estimate, plus a `penalty` if
+    it suits so few sizes that using it is likely to cost a compile. With `all`, those that do not support the product
+    follow: they are not `supported`, and have a `reason`.
     """
     return [each for each in _describe(a, b, **options)[0].routine.candidates if all or each.supported]
 
