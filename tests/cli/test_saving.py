@@ -7,6 +7,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tilewright.planning.tuning import path_for
+from tilewright.targets import running_target
+
 from commands import run, run_json
 
 SMALL = "-m 24 -n 40 -k 96 --target cpu --rounds 1"
@@ -118,3 +121,24 @@ def test_a_file_that_is_not_a_saved_run_is_refused_by_its_fault(saved, tmp_path)
         (path := tmp_path / "bad.json").write_text(text)
         assert message in run(f"report {path} --save {tmp_path}/bad.html", 1).stderr
     assert not (tmp_path / "bad.html").exists()
+
+
+def test_a_file_name_reaches_no_file_and_no_terminal_with_its_control_bytes(tmp_path):
+    (log := tmp_path / "a\x1b]0;title\x07.csv").write_text("m,n,k\n24,40,96\n1,x,3\n")
+    saves = [tmp_path / f"run.{kind}" for kind in ("csv", "html", "svg")]
+    shown = run(f"replay {log} --target cpu --rounds 1 --block 1 " + " ".join(f"--save {x}" for x in saves), 1).output
+    refusals = [run(f"{command} {log}.absent", 2).output for command in ("replay", "report", "check")]
+    assert "a ]0;title .csv" in saves[0].read_text("utf-8")
+    assert not re.search("[\x1b\x07]", "".join([shown, *refusals, *(each.read_text("utf-8") for each in saves)]))
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_files_that_are_replaced_keep_their_mode(tmp_path, monkeypatch, mode):
+    monkeypatch.setenv("TILEWRIGHT_TUNING_DIR", str(tmp_path))
+    tuning, results = path_for(running_target("cpu")), tmp_path / "run.csv"
+    for path in (tuning, results):
+        path.write_text('{"format": 1, "entries": []}')
+        path.chmod(mode)
+    run(f"tune {SMALL}")
+    run(f"bench {SMALL} --save {results}")
+    assert all("96" in path.read_text() and path.stat().st_mode & 0o777 == mode for path in (tuning, results))

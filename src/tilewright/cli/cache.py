@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Option, echo
 
+from tilewright.bench.logs.flags import printable
 from tilewright.cli import flags, records
 from tilewright.cli.terminal import FAULT, fail, reading_the_call
 from tilewright.targets import cache as kernels
@@ -25,6 +26,6 @@ def cache(
     if json:
         records.emit("cache", cache=str(folder), kernels=len(held), bytes=size, limit_bytes=limit, deleted=len(deleted))
         return
-    echo(f"Folder   {folder}")
+    echo(f"Folder   {printable(str(folder))}")
     echo(f"Kernels  {len(held)}" + f", after deleting {len(deleted)}" * clear)
     echo(f"Size     {size / 2**20:.1f} of at most {limit >> 20} MiB, which TILEWRIGHT_CACHE_MIB sets")

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from rich.text import Text
 from typer import Option
 
+from tilewright.bench.logs.flags import printable
 from tilewright.cli import flags, records
 from tilewright.cli.self_test import self_test
 from tilewright.cli.terminal import console, finish, reading_the_call
@@ -54,7 +55,7 @@ def info(
     ]
     if not json:  # ahead of the self-test, since a kernel's fault can end the process
         for label, value in rows:
-            console().print(Text.assemble((f"{label:18}", "bold"), value), soft_wrap=True)
+            console().print(Text.assemble((f"{label:18}", "bold"), printable(value)), soft_wrap=True)
     report = self_test(tested) if tested else None
     if json:
         records.emit(

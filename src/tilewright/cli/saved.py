@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, Self, TypeVar, get_args, get_origin
 
-from tilewright.bench.logs.flags import printable, quoted
+from tilewright.bench.logs.flags import printable, printable_lines, quoted
 from tilewright.bench.totals import Total
 
 FORMAT = 1  # a new key does not change it
@@ -152,7 +152,7 @@ def _checked(kind: Any, value: Any, where: str) -> Any:
     kinds = parts or (kind,)
     if shape not in (list, dict) and (type(value) in kinds or (type(value) is int and float in kinds)):
         if isinstance(value, str):
-            return "\n".join(map(printable, value.split("\n")))
+            return printable_lines(value)
         if not value or 1 / _RANGE < (abs(value) if where.endswith(".saved_seconds") else value) < _RANGE:
             return value
     raise ValueError(f"its {where.lstrip('.')} is {'missing' if value is MISSING else quoted(str(value))}")

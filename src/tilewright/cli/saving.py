@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tilewright.bench.logs.flags import printable
 from tilewright.cli import page, records, tables
 from tilewright.cli.saved import Run
 from tilewright.cli.terminal import FAULT, fail, finish
@@ -33,7 +34,10 @@ def _flat(result: dict[str, Any]) -> dict[str, Any]:
 
 def _as_text(cell: object) -> object:
     """A spreadsheet would run text that looks like a formula, but not after an apostrophe."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS) else cell
+    if not isinstance(cell, str):
+        return cell
+    text = printable(cell)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 
 _WRITERS: dict[str, Callable[[dict[str, Any]], str]] = {

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tilewright.bench.cpu import OPENBLAS_KERNELS
+from tilewright.bench.logs.flags import printable_lines
 from tilewright.targets.driver import DriverError
 
 FAULT, WRONG_CALL, INTERRUPTED = 1, 2, 130
@@ -27,8 +28,13 @@ def console() -> Console:
     return screen
 
 
+def remark(text: str) -> None:
+    """To standard error, with nothing that a terminal would obey, since it may quote a file or its name."""
+    typer.echo(printable_lines(text), err=True)
+
+
 def fail(message: object, status: int) -> NoReturn:
-    typer.echo(f"Error: {message}", err=True)
+    remark(f"Error: {message}")
     raise typer.Exit(status)
 
 

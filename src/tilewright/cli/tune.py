@@ -7,6 +7,7 @@ from tilewright.bench import tune as tuner
 from tilewright.bench.case import Case
 from tilewright.bench.devices import open_rig
 from tilewright.bench.logs.call import LoggedCall
+from tilewright.bench.logs.flags import printable
 from tilewright.bench.results import Result
 from tilewright.bench.timing import ROUNDS
 from tilewright.cli import flags, records, tables
@@ -83,5 +84,5 @@ def tune(
         stored = sum(each.winner.status == "ok" for _, each in outcomes)
         tables.header(machine)
         tables.tunings((job.row(each.winner), len(each.trials), each.gain) for job, each in outcomes)
-        tables.footer(faults, [f"Stored {stored} of {len(jobs)} in {path}"])
+        tables.footer(faults, [f"Stored {stored} of {len(jobs)} in {printable(str(path))}"])
     finish(faulty=bool(faults or (log and log.unreadable)), interrupted=interrupted)

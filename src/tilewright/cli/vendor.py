@@ -17,7 +17,7 @@ from tilewright.bench.vendor.jobs import Job, Outcome
 from tilewright.bench.workload import routine_for
 from tilewright.blas.planning import index_of
 from tilewright.cli import columns
-from tilewright.cli.terminal import FAULT, WRONG_CALL, fail, finish, reading_the_call
+from tilewright.cli.terminal import FAULT, WRONG_CALL, fail, finish, reading_the_call, remark
 from tilewright.planning.options import Options
 from tilewright.targets.driver import DriverError
 
@@ -69,7 +69,7 @@ def _main(tool: _Tool, words: list[str]) -> None:
     try:
         for job, options in chosen:
             if fault := _run(tool, job, rig, options):
-                typer.echo(f"Error: {job}: {fault}", err=True)
+                remark(f"Error: {job}: {fault}")
                 faulty = True
     except KeyboardInterrupt:
         finish(faulty=faulty, interrupted=True)

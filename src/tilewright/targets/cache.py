@@ -134,11 +134,17 @@ def _checksum(path: Path, content: bytes) -> bytes:
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> None:
-    """Readers see the old file or the new one, never a part; if it is `durable`, also after a power cut."""
+    """Readers see the old file or the new one, never a part; if it is `durable`, also after a power cut.
+
+    The new one has the old one's mode, and its group and owner as far as we may give them.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name[:80]}.{os.urandom(8).hex()}.draft")
     try:
-        with draft.open("xb") as file:
+        old = path.stat() if path.exists() else None
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if old else 0o666)) as file:
+            if old:
+                _take_permissions(draft, old)
             file.write(content)
             if durable:
                 file.flush()
@@ -146,3 +152,11 @@ def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> No
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _take_permissions(path: Path, old: os.stat_result) -> None:
+    with suppress(OSError):
+        os.chown(path, -1, old.st_gid)
+        os.chown(path, old.st_uid, -1)
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(old.st_mode & 0o7777)

@@ -30,6 +30,10 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(each if each.isprintable() else " " for each in text)
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def quoted(text: str) -> str:
     """Short, and with nothing in it that a terminal would obey."""
     return repr(text if len(text) <= 40 else text[:37] + "...")

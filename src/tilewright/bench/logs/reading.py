@@ -73,7 +73,9 @@ def opened(path: str) -> Iterator[TextIO]:
 def read(paths: Iterable[str]) -> Log:
     log = Log()
     for path in dict.fromkeys(paths):
-        name = "standard input" if path == STANDARD_INPUT else path
+        name = "standard input" if path == STANDARD_INPUT else printable(path)
+        while name in log.counts:  # two names may differ only in what was cleaned away
+            name += "'"
         with opened(path) as file:
             _Reader(log, name, numbered(file, name)).read()
     return log
@@ -132,7 +134,7 @@ class _Reader:
             except UnreadableError as error:
                 log.unreadable += 1
                 if len(log.errors) < MAX_REPORTED:
-                    log.errors.append(f"{self._name}:{number}: {error}")
+                    log.errors.append(f"{self._name}:{number}: {printable(str(error))}")
         for entry, count in self._counts.items():
             entry.count += count
 
