@@ -46,7 +46,8 @@ def quantize(
         dtype: "i8", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e2m3", "e3m2" or "e2m1", or a library's name for it.
         block: The rows and columns that share a scale, with -1 for a whole axis: (1, -1) gives one for each row.
             None gives one for the whole array.
-        scale_dtype: "f32" takes a block's largest magnitude to the largest code. "e8m0" gives MX's powers of two.
+        scale_dtype: "f32" takes a block's largest magnitude to the largest code. "e8m0" gives powers of two: for
+            float codes, those of OCP MX.
         target, stream: As for `matmul`.
 
     Returns:
