@@ -30,7 +30,7 @@ def abs(x: Any) -> Traced:
 
 
 def floor(x: Any) -> Traced:
-    """The largest whole number that is not above x, as a float."""
+    """The largest whole number that is not above x."""
     return operation("floor", x)
 
 

@@ -46,6 +46,10 @@ class Library(ABC):
     def allocator(self, view: View, like: Any) -> Callable[[], Any]:
         """Makes new contiguous arrays, on the current stream."""
 
+    def as_result(self, array: Any) -> Any:
+        """A new array, as the library's own functions would return it."""
+        return array
+
     def holds(self, dtype: DType, like: Any) -> bool:
         """Whether it has arrays of a narrow type, with a byte for each element."""
         return dtype is not e2m1x2
@@ -125,6 +129,9 @@ class NumPy(Library):
 
     def allocator(self, view: View, like: Any) -> Callable[[], Any]:
         return partial(np.empty, view.shape, view.dtype.numpy)
+
+    def as_result(self, array: Any) -> Any:
+        return array if array.ndim else array[()]
 
     def regular_copy(self, array: Any) -> Any:
         return np.array(array, array.dtype.newbyteorder("="), order="C")

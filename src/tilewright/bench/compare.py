@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from tilewright.arrays.scaled import ScaledArray
 from tilewright.bench.arena import arena_for
 from tilewright.bench.contest import OURS, Contest, Kernel
@@ -53,6 +55,7 @@ def compare(
         if out is not None and out is options.get("c"):
             raise ValueError("out cannot be c, since it is filled with NaN: let fn read c from an array of its own")
         product = matmul(a, b, **options)  # which refuses bad arguments before anyone else's code runs
+        product = np.asarray(product) if isinstance(product, np.generic) else product
         if 0 in (*product.shape, *a.shape):
             raise ValueError("the product is empty, so there is nothing to time")
         contest = Contest(arena, a, b, product if out is None else out, accumulate, options)

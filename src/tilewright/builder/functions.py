@@ -115,7 +115,7 @@ def erf(x: Value) -> Value:
     """Near zero 1 - erfc would cancel, and the power series is short."""
     powers = range(5 if x.dtype is f32 else 12, -1, -1)
     series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in powers]
-    far = _with_sign_of(x, 1.0 - _erfcx(x) * fast_exp(x * x, -1.0))
+    far = with_sign_of(x, 1.0 - _erfcx(x) * fast_exp(x * x, -1.0))
     return x.k.select(abs(x) < 0.5, x * polynomial(x * x, series), far)
 
 
@@ -124,7 +124,7 @@ def tanh(x: Value) -> Value:
     k, twice = x.k, x.k.minimum(abs(x), 20.0) * 2.0
     series = [1 / math.factorial(power) for power in range(9 if x.dtype is f32 else 17, 0, -1)]
     e = k.select(twice < 0.7, twice * polynomial(twice, series), fast_exp(twice) - 1.0)
-    return _with_sign_of(x, k.select(twice < 40.0, e * fast_reciprocal(e + 2.0), k.select(x == x, 1.0, x)))
+    return with_sign_of(x, k.select(twice < 40.0, e * fast_reciprocal(e + 2.0), k.select(x == x, 1.0, x)))
 
 
 def log(x: Value) -> Value:
@@ -144,7 +144,7 @@ def sqrt(x: Value) -> Value:
 def floor(x: Value) -> Value:
     """Adding the first power of two without a fraction rounds to a whole number."""
     k, rounder = x.k, 2.0**x.dtype.fraction_bits
-    nearest = _with_sign_of(x, k.select(abs(x) < rounder, abs(x) + rounder - rounder, abs(x)))
+    nearest = with_sign_of(x, k.select(abs(x) < rounder, abs(x) + rounder - rounder, abs(x)))
     return k.select(nearest > x, nearest - 1.0, nearest)
 
 
@@ -157,5 +157,5 @@ def _bits(x: Value) -> Value:
     return x.bitcast(u32 if x.dtype is f32 else u64)
 
 
-def _with_sign_of(x: Value, magnitude: Value) -> Value:
+def with_sign_of(x: Value, magnitude: Value) -> Value:
     return (_bits(magnitude) | _bits(x) & 1 << x.dtype.bits - 1).bitcast(x.dtype)

@@ -77,6 +77,7 @@ def read_claim(
     if beta and c is None:
         raise ValueError("beta scales c, which is missing: pass c as it was before the product")
 
+    result = np.asarray(result) if isinstance(result, np.generic) else result  # that of two vectors
     extras = {name: each for name, each in (("c", c), ("bias", bias)) if each is not None}
     arrays = [(name, each.data if isinstance(each, ScaledArray) else each) for name, each in (("a", a), ("b", b))]
     space = space_for([*arrays, ("result", result), *(pair for pair in extras.items() if not _is_number(pair[1]))])

@@ -6,6 +6,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, overload
 
 import numpy as np
@@ -16,7 +17,7 @@ from tilewright.arrays.scaled import ScaledArray
 from tilewright.float_mode import in_ieee_mode
 from tilewright.fusion.program import Argument, Program, Settings
 from tilewright.fusion.steps import Tiling
-from tilewright.fusion.traced import Traced, TracedQuantized
+from tilewright.fusion.traced import Traced, TracedQuantized, check_current
 from tilewright.planning.options import Options
 from tilewright.products.arguments import regular
 from tilewright.products.dispatch import ON_NEW_THREAD_COUNT, Key, remember
@@ -55,7 +56,8 @@ class Fused:
     @in_ieee_mode
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(each, Traced | TracedQuantized) for each in (*args, *kwargs.values())):
-            return self._function(*args, **kwargs)  # inside another fused function, it is part of that one
+            # Inside another fused function, it is part of that one.
+            return self._function(*map(_copied, args), **{name: _copied(each) for name, each in kwargs.items()})
         program, arguments = self._prepare(args, kwargs)
         address = program.library.address
         return program.run([address(each.given) if each.is_array else with_its_sign(each.given) for each in arguments])
@@ -110,6 +112,12 @@ class Fused:
         program = program or remember(self._programs, key, Program(call, arguments, library, self._settings))
         self._latest = program
         return program, arguments
+
+
+def _copied(value: Any) -> Any:
+    """So that `+=` on an argument leaves the caller's value alone."""
+    check_current(value)
+    return replace(value, overwritten=[]) if isinstance(value, Traced) else value
 
 
 def _arguments_in(name: str, value: Any) -> list[Argument]:

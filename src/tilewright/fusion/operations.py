@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.arrays.dtypes import ELEMENT_TYPES, DType, as_dtype, bool8, f32, i64, u8, u64
+from tilewright.arrays.dtypes import ELEMENT_TYPES, DType, as_dtype, bool8, f32, f64, i64, u8, u64
 from tilewright.arrays.view import View
 from tilewright.fusion.promotion import (
     BOOL,
@@ -20,16 +20,17 @@ from tilewright.fusion.promotion import (
     check_fits,
     common,
     kind_of,
+    numpys_common,
     of_number,
     working,
 )
 from tilewright.fusion.trace import NO_BUFFER, Stored, Trace, TraceError
-from tilewright.fusion.traced import OPERATIONS, Traced, TracedQuantized, multiplied
+from tilewright.fusion.traced import OPERATIONS, Traced, TracedQuantized, check_current, multiplied
 from tilewright.graph.activations import ACTIVATIONS
 from tilewright.graph.expression import Apply, Constant, Expression, Position, Scalar, apply, convert
 from tilewright.planning.request import broadcast_shape
 
-_LARGEST_UNROLLED_POWER = 64
+_LARGEST_UNROLLED_POWER = {REAL: 8, COMPLEX: 64}  # a real one stays within 4 ulps
 
 
 def _traced(name: str, operands: tuple[object, ...]) -> list[Traced]:
@@ -44,6 +45,7 @@ def _traced(name: str, operands: tuple[object, ...]) -> list[Traced]:
     if not traces:
         raise TraceError(f"{name} needs a traced value among its operands: for plain numbers, use Python's own")
     traces[0].count_operation(*traces[1:])
+    check_current(*operands)
     return [each if isinstance(each, Traced) else _constant(traces[0], each) for each in operands]
 
 
@@ -64,6 +66,11 @@ def _as(value: Traced, dtype: DType) -> Expression:
     return Constant(expression.number, working(dtype))
 
 
+def _is_unchecked(value: Traced) -> bool:
+    """Whether it is an int that was computed from Python's, so that nobody has seen whether it fits a narrower type."""
+    return value.typed == Typed(i64, is_weak=True) and not isinstance(value.expression, Constant | Scalar)
+
+
 def _shape(values: list[Traced]) -> tuple[int, ...]:
     def joined(shape: tuple[int, ...], value: Traced) -> tuple[int, ...]:
         if (both := broadcast_shape(shape, value.shape)) is None:
@@ -73,30 +80,61 @@ def _shape(values: list[Traced]) -> tuple[int, ...]:
     return reduce(joined, values, ())
 
 
+def _operands(name: str, count: int, operands: tuple[object, ...], options: dict[str, object]) -> list[Traced]:
+    if len(operands) != count or any(each is not None and each is not False for each in options.values()):
+        raise TraceError(f"{name} takes {count} operand{'s' * (count > 1)} here, and no options")
+    return _traced(name, operands)
+
+
+def _check_kind(name: str, dtype: DType, kinds: tuple[int, int]) -> None:
+    if not kinds[0] <= kind_of(dtype) <= kinds[1]:
+        raise TraceError(f"{name} is not defined on {dtype.long_name}: convert with astype")
+
+
 def _define(
-    names: str,
-    count: int,
-    build: str | Callable[..., Expression],
-    kinds: tuple[int, int],
-    *,
-    as_floats: bool = False,
-    compares: bool = False,
+    names: str, count: int, build: str | Callable[..., Expression], kinds: tuple[int, int], *, as_floats: bool = False
 ) -> None:
     """An operation on `count` operands of one type, from the first of `kinds` to the last."""
     name = names.split()[0]
 
     def traced(*operands: object, **options: object) -> Traced:
-        if len(operands) != count or any(each is not None and each is not False for each in options.values()):
-            raise TraceError(f"{name} takes {count} operand{'s' * (count > 1)} here, and no options")
-        values = _traced(name, operands)
+        values = _operands(name, count, operands, options)
         typed = common([each.typed for each in values], REAL if as_floats else BOOL)
-        if not kinds[0] <= kind_of(typed.dtype) <= kinds[1]:
-            raise TraceError(f"{name} is not defined on {typed.dtype.long_name}: convert with astype")
-        expressions = [_as(each, typed.dtype) for each in values]
+        _check_kind(name, typed.dtype, kinds)
+        widens = typed.dtype.is_integer and typed.dtype.bits < 64 and any(map(_is_unchecked, values))
+        expressions = [_as(each, i64 if widens else typed.dtype) for each in values]
         expression = apply(build, *expressions) if isinstance(build, str) else build(*expressions)
-        return Traced(values[0].trace, expression, _shape(values), typed._replace(dtype=bool8) if compares else typed)
+        return Traced(
+            values[0].trace, convert(expression, typed.dtype) if widens else expression, _shape(values), typed
+        )
 
     OPERATIONS.update(dict.fromkeys(names.split(), traced))
+
+
+def _compare(name: str, test: str, *operands: object, **options: object) -> Traced:
+    """In NumPy's type, since a comparison turns the least rounding into another answer."""
+    values = _operands(name, 2, operands, options)
+    types = [each.typed for each in values]
+    if all(each.dtype.is_integer for each in types):
+        types = [Typed(i64) if _is_unchecked(each) else each.typed for each in values]
+    dtype = common(types).dtype
+    _check_kind(name, dtype, (BOOL, COMPLEX if test in ("eq", "ne") else REAL))
+    if any(kind_of(each.dtype) < REAL and not each.is_weak for each in types) and kind_of(dtype) >= REAL:
+        dtype = numpys_common(types)
+    expression = apply(test, *(_as_stored(each, dtype) for each in values))
+    if dtype is f64 and all(each.dtype.is_integer for each in types):  # u64 and a signed type, which f64 would round
+        is_negative = apply("or_", *(apply("lt", each.expression, 0) for each in values))
+        expression = apply("select", is_negative, expression, apply(test, *(x.computed_as(u64) for x in values)))
+    return Traced(values[0].trace, expression, _shape(values), Typed(bool8, all(x.typed.is_weak for x in values)))
+
+
+def _as_stored(value: Traced, dtype: DType) -> Expression:
+    """In the working type of `dtype`, after rounding to its own type of 16 bits. Narrower ones would saturate."""
+    own = dtype if value.typed.is_weak else value.typed.dtype
+    if own.is_narrow and own.bits == 16:
+        exact = _as(value, f64) if value.typed.is_weak else value.expression
+        return convert(convert(exact, own), working(dtype))
+    return _as(value, dtype)
 
 
 def _extreme(operation: str, a: Expression, b: Expression) -> Expression:
@@ -104,15 +142,9 @@ def _extreme(operation: str, a: Expression, b: Expression) -> Expression:
     return apply("select", apply("ne", b, b), b, apply(operation, a, b))
 
 
-def _general_power(x: Expression, y: Expression) -> Expression:
-    """Through exp and log, with the signs and the special cases of C's pow."""
-    size = apply("abs", x)
-    is_one = apply("or_", apply("eq", y, 0), apply("eq", size, 1))
-    magnitude = apply("select", is_one, 1.0, apply("exp", y * apply("log", size)))
-    is_whole, is_even = (apply("eq", apply("floor", each), each) for each in (y, y * 0.5))
-    negative = apply("select", is_whole, apply("select", is_even, magnitude, -magnitude), math.nan)
-    is_negative = apply("and_", apply("lt", x, 0), apply("or_", is_whole, apply("lt", size, math.inf)))
-    return apply("select", is_negative, negative, magnitude)
+def _reciprocal_root(x: Expression) -> Expression:
+    """Unlike sqrt, a power takes -0 and -inf without their signs."""
+    return apply("divide", 1.0, apply("sqrt", apply("select", apply("eq", x, -math.inf), math.inf, x + 0.0)))
 
 
 _ARITHMETIC, _ORDERED, _BITS, _INTEGERS = (WHOLE, COMPLEX), (WHOLE, REAL), (BOOL, WHOLE), (WHOLE, WHOLE)
@@ -140,30 +172,63 @@ _define("bitwise_and", 2, "and_", _BITS)
 _define("bitwise_or", 2, "or_", _BITS)
 _define("bitwise_xor", 2, "xor", _BITS)
 _define("invert", 1, "invert", _BITS)
-_define("equal", 2, "eq", (BOOL, COMPLEX), compares=True)
-_define("not_equal", 2, "ne", (BOOL, COMPLEX), compares=True)
-_define("isnan", 1, lambda x: apply("ne", x, x), (BOOL, COMPLEX), compares=True)
-for _name, _test in {"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"}.items():
-    _define(_name, 2, _test, (BOOL, REAL), compares=True)
+_COMPARISONS = {
+    "equal": "eq",
+    "not_equal": "ne",
+    "less": "lt",
+    "less_equal": "le",
+    "greater": "gt",
+    "greater_equal": "ge",
+}
+OPERATIONS.update({name: partial(_compare, name, test) for name, test in _COMPARISONS.items()})
 
 _on_floats = partial(_define, kinds=(REAL, REAL), as_floats=True)
 _on_floats("divide true_divide div", 2, "divide")
-_on_floats("float_power", 2, _general_power)
-for _name in ("sqrt", "floor", "exp", "log", "tanh", "erf"):
+for _name in ("sqrt", "exp", "log", "tanh", "erf"):
     _on_floats(_name, 1, _name)
 for _name in ("gelu", "gelu_tanh", "silu", "sigmoid"):
     _on_floats(_name, 1, ACTIVATIONS[_name])
 
 
+def isnan(x: Any) -> Traced:
+    (value,) = _traced("isnan", (x,))
+    expression = apply("ne", value.expression, value.expression)
+    return Traced(value.trace, expression, value.shape, value.typed._replace(dtype=bool8))
+
+
+def floor(x: Any) -> Traced:
+    (value,) = _traced("floor", (x,))
+    _check_kind("floor", value.typed.dtype, (BOOL, REAL))
+    expression = apply("floor", value.expression) if value.typed.dtype.is_float else value.expression
+    return Traced(value.trace, expression, value.shape, value.typed)
+
+
 def power(x: Any, y: Any) -> Traced:
-    """x to the power y. Small whole powers that are written out are plain products, and keep an integer's type."""
-    if isinstance(x, Traced) and type(y) in (int, float) and y in (0.5, -0.5):
-        return OPERATIONS["sqrt"](x) if y > 0 else 1 / OPERATIONS["sqrt"](x)
-    if not (isinstance(x, Traced) and type(y) is int and 0 < abs(y) <= _LARGEST_UNROLLED_POWER):
-        return OPERATIONS["float_power"](x, y)
-    if y < 0:
-        return 1 / power(x * 1.0, -y)
-    return x if y == 1 else OPERATIONS["square"](power(x, y // 2)) if y % 2 == 0 else x * power(x, y - 1)
+    """x to the power y. That of two integers is an integer, unless y is written out and negative."""
+    base, exponent = values = _traced("power", (x, y))
+    written = exponent.expression.number if isinstance(exponent.expression, Constant) else None
+    typed = common([each.typed for each in values])
+    if typed.dtype.is_integer and (typed.is_weak if written is None else written.real < 0):  # as Python's 2 ** -n
+        typed = common([each.typed for each in values], REAL)
+    a, b = (_as(each, typed.dtype) for each in values)
+    if written and written in range(1, _LARGEST_UNROLLED_POWER.get(kind_of(typed.dtype), 0) + 1):
+        return Traced(base.trace, _unrolled_power(a, int(written.real)), base.shape, typed)
+    _check_kind("power", typed.dtype, _ORDERED)
+    if typed.dtype.is_integer and isinstance(exponent.expression, Scalar):
+        base.trace.exponents.add(base.trace.scalars[exponent.expression.name])
+    shortcuts: dict[object, Expression] = {0.5: apply("sqrt", a), -0.5: _reciprocal_root(a), -1: apply("divide", 1, a)}
+    return Traced(base.trace, shortcuts.get(written, apply("power", a, b)), _shape(values), typed)
+
+
+def _float_power(x: Any, y: Any) -> Traced:
+    return power(*(astype(each, f64) for each in _traced("float_power", (x, y))))
+
+
+def _unrolled_power(x: Expression, count: int) -> Expression:
+    if count == 1:
+        return x
+    root = _unrolled_power(x, count // 2)
+    return root * root * x if count % 2 else root * root
 
 
 def _truth(value: Traced) -> Expression:
@@ -174,6 +239,8 @@ def where(condition: Any, a: Any, b: Any) -> Traced:
     """`a` where the condition holds, and `b` elsewhere. Both are computed."""
     test, *choices = values = _traced("where", (condition, a, b))
     typed = common([each.typed for each in choices])
+    if typed.is_weak and not test.typed.is_weak and kind_of(typed.dtype) < REAL:
+        typed = Typed(typed.dtype)  # an array now, which must not wrap to the type of the next one
     expression = apply("select", _truth(test), *(_as(each, typed.dtype) for each in choices))
     return Traced(test.trace, expression, _shape(values), typed)
 
@@ -226,4 +293,5 @@ def _matmul(a: Any, b: Any) -> Traced:
 
 
 OPERATIONS.update(power=power, pow=power, where=where, clip=clip, clamp=clip, matmul=_matmul)
+OPERATIONS.update(floor=floor, isnan=isnan, float_power=_float_power)
 OPERATIONS.update(astype=astype, to=astype, float=partial(astype, dtype=f32))

@@ -21,7 +21,7 @@ from tilewright.fusion.cutting import cut
 from tilewright.fusion.promotion import check_fits, of_number, working
 from tilewright.fusion.steps import ElementwiseStep, ProductStep, Tiling
 from tilewright.fusion.trace import Stored, Trace, TraceError
-from tilewright.fusion.traced import Traced, TracedQuantized
+from tilewright.fusion.traced import Traced, TracedQuantized, check_current
 from tilewright.graph.expression import Scalar
 from tilewright.planning.options import Options
 from tilewright.products import log
@@ -73,6 +73,8 @@ class Program:
         logged = (trace.products[name].request for each in cuts for name in each.products if log.PATH)
         self._lines = [log.line_of(request, settings.options.math) for request in logged]
         self._narrowed = [(buffer, dtype, trace.names[buffer]) for buffer, dtype in trace.narrowed]
+        self._exponents = [(buffer, trace.names[buffer]) for buffer in trace.exponents]
+        self._has_scalars = any(not each.view.shape for each in self._results)
         self._buffers, self._stream = len(trace.names) - trace.arguments, library.current_stream(self.device)
         stored = {goal.target.buffer: _as_bytes(goal.target.view) for each in cuts for goal in each.goals}
         stored |= {each.buffer: each.view for each in self._results}
@@ -86,6 +88,9 @@ class Program:
         """`values` are the arguments' addresses and numbers."""
         for buffer, dtype, name in self._narrowed:
             check_fits(values[buffer], dtype, name)
+        for buffer, name in self._exponents:
+            if values[buffer] < 0:
+                raise ValueError(f"{name} is {values[buffer]}, and integers have no negative powers: pass a float")
         library, launchers, stream = self.library, self._launchers, self._stream()
         values, arrays = [*values, *[0] * self._buffers, _NOWHERE], {}
         for buffer, allocate in self._allocators:
@@ -101,7 +106,7 @@ class Program:
         if library.is_lent:  # the lender cannot tell when we are done with its memory
             self.target.synchronize(stream)
             results = [each.array for each in results]
-        return self._rebuild(results)
+        return self._rebuild([*map(library.as_result, results)] if self._has_scalars else results)
 
     def explain(self) -> str:
         count = len(self._steps)
@@ -156,6 +161,7 @@ def _results_of(
             raise TraceError(
                 f"a fused function returns what it computed from its arguments, not a {type(value).__name__}"
             )
+        check_current(value)
         dtype, taken = value.typed.dtype, {each.buffer for each in results}
         results.append(trace.store(value.expression, dtype, value.shape, besides=taken))
         trace.names[results[-1].buffer] = f"result {len(results)}" if several else "the result"

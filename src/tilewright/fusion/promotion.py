@@ -47,3 +47,12 @@ def common(operands: Sequence[Typed], least_kind: int = BOOL) -> Typed:
         return Typed(as_dtype(np.result_type(*whole), "the result", ELEMENT_TYPES))
     inexact = [each for each in arrays if kind_of(each) >= REAL] + [c64] * (kind == COMPLEX) or [f32]
     return Typed(reduce(promote, inexact))
+
+
+def numpys_common(operands: Sequence[Typed]) -> DType:
+    """Of integer arrays and floats: a float that is wide enough for the integers, and f64 beside a Python float."""
+
+    def holding(each: Typed) -> DType:
+        return (f32 if each.dtype.bits <= 16 else f64) if kind_of(each.dtype) < REAL else each.dtype
+
+    return reduce(promote, map(holding, operands))

@@ -73,6 +73,7 @@ class Trace:
         self.products: dict[str, Contraction] = {}
         self.scalars: dict[str, int] = {}  # their buffers
         self.narrowed: set[tuple[int, DType]] = set()  # the buffers of ints, and the types that they must fit
+        self.exponents: set[int] = set()  # the buffers of ints that integers are raised to
         self.goals: list[Goal] = []  # each after those that it needs
         self.is_open, self._operations = True, 0
 

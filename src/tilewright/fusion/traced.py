@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, NoReturn
 
@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.scaled import Encoding
-from tilewright.fusion.promotion import Typed, working
+from tilewright.fusion.promotion import Typed, kind_of, working
 from tilewright.fusion.trace import Contraction, Factor, Stored, Trace, TraceError, moved
 from tilewright.graph.expression import Expression, Input, Scalar, convert
 
@@ -31,12 +31,36 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[..., Traced]:
     return lambda *operands: operation(name, *(operands[::-1] if reflected else operands))
 
 
+def _in_place(name: str) -> Callable[[Traced, object], Traced]:
+    """`y += x` gives y a new value of its old type. Other names for its memory would see that, and are out of date."""
+
+    def update(self: Traced, other: object) -> Traced:
+        result, dtype = operation(name, self, other), self.typed.dtype
+        if self.typed.is_weak and not self.shape:  # a Python number, which never changes
+            return result
+        self.overwritten.append(self)
+        if kind_of(result.typed.dtype) != kind_of(dtype):
+            return result
+        return replace(result, expression=result.computed_as(dtype), typed=self.typed)
+
+    return update
+
+
+def check_current(*values: object) -> None:
+    for value in values:
+        if isinstance(value, Traced) and any(map(value.overlaps, value.overwritten)):
+            raise TraceError(
+                "this value was changed in place under another name, or through a view: write y = y + x for y += x"
+            )
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Traced:
     trace: Trace
     expression: Expression  # in the working type
     shape: tuple[int, ...]
     typed: Typed
+    overwritten: list[Traced] = field(default_factory=list)  # which it shares with its views
 
     @classmethod
     def of(cls, trace: Trace, array: Stored, dtype: DType | None = None) -> Traced:
@@ -57,6 +81,10 @@ class Traced:
     __or__ = __ror__ = _operator("bitwise_or")
     __xor__ = __rxor__ = _operator("bitwise_xor")
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ("add", "subtract", "multiply", "divide"))
+    __ifloordiv__, __imod__, __ipow__, __imatmul__ = map(_in_place, ("floor_divide", "remainder", "power", "matmul"))
+    __iand__, __ior__, __ixor__ = map(_in_place, ("bitwise_and", "bitwise_or", "bitwise_xor"))
+    __ilshift__, __irshift__ = map(_in_place, ("left_shift", "right_shift"))
     __neg__, __pos__, __abs__, __invert__ = map(_operator, ("negative", "positive", "abs", "invert"))
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("less", "less_equal", "greater", "greater_equal"))
     __eq__, __ne__ = map(_operator, ("equal", "not_equal"))  # type: ignore[assignment]
@@ -115,6 +143,14 @@ class Traced:
         """The array that it is, if nothing has been computed from that yet."""
         return self.trace.arrays.get(self.expression.name) if isinstance(self.expression, Input) else None
 
+    def overlaps(self, other: Traced) -> bool:
+        """For two views of one value."""
+        mine, theirs = self._source(), other._source()
+        if mine is None or theirs is None or mine.buffer != theirs.buffer:
+            return True
+        origin = 1 << 62  # of addresses that are never read
+        return mine.view.shares_memory(origin + mine.offset, theirs.view, origin + theirs.offset)
+
     def in_memory(self, dtype: DType) -> Stored:
         """Where it lies as `dtype`: where it came from, or where a kernel will leave it."""
         if (source := self._source()) and source.view.dtype.plain is dtype:
@@ -131,7 +167,7 @@ class Traced:
             array = _changed(self._source() or self.in_memory(wide), change)
         except _NeedsCopyError:
             array = _changed(self.trace.store(self.expression, wide, self.shape), change)
-        return Traced.of(self.trace, array, dtype)
+        return replace(Traced.of(self.trace, array, dtype), overwritten=self.overwritten)
 
     @property
     def T(self) -> Traced:  # noqa: N802
@@ -202,6 +238,7 @@ def multiplied(a: Traced | TracedQuantized, b: Traced | TracedQuantized) -> Trac
     """a @ b. A factor that was computed is stored first, in its own type."""
     trace = a.trace
     trace.count_operation(b.trace)
+    check_current(a, b)
     factors = (
         Factor(x.in_memory(x.typed.dtype)) if isinstance(x, Traced) else Factor(x.data, x.scale, x.encoding)
         for x in (a, b)

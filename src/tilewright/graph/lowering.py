@@ -6,6 +6,7 @@ from typing import Protocol, TypeGuard
 
 from tilewright.arrays.dtypes import DType
 from tilewright.builder import Builder, Value, conversions, functions, wrapping
+from tilewright.builder.power import power
 from tilewright.builder.values import add, multiply
 from tilewright.graph.expression import Also, Apply, Constant, Expression, Gated, Input, Position, Product, Scalar
 
@@ -20,6 +21,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "abs": lambda x: wrapping.magnitude(x) if x.dtype.is_integer else abs(x),
     "divide": operator.truediv,
     "floor_divide": wrapping.floor_divide,
+    "power": power,
     "fma": lambda a, b, c: a.k.fma(a, b, c),
     "maximum": lambda a, b: a.k.maximum(a, b),
     "minimum": lambda a, b: a.k.minimum(a, b),

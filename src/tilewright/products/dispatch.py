@@ -75,7 +75,7 @@ class Call:
         views, scalings = (left, right, None if out is None else view(out, "out")), (a_scaling, b_scaling)
         self.request = request = Request(*views, c, bias, alpha, beta, out_dtype, settings.activation, scalings)
         options = Options.checked(settings.math, settings.split_k, settings.batch_invariant, settings.instance)
-        self.device = request.a.device
+        self.device, self.is_scalar = request.a.device, not request.shape
         self.routine = Routine(request.problem, options, find_target(settings.target, self.device))
         self.launchers = log.Logged(self.routine, request) if log.PATH else self.routine
         self.current_stream = library.current_stream(self.device)
@@ -200,6 +200,8 @@ class Dispatcher:
             library.keep_for(stream, call.device, [*arrays_among(a, b, out, extras).values()])
         if out is not None:
             library.note_write(out)
+        elif call.is_scalar:
+            return library.as_result(result)
         return result
 
     def _run_on_loans(
