@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
-from tilewright.arrays.dtypes import DType, accumulator_for, f32, f64, i32, promote
+from tilewright.arrays.dtypes import DType, accumulator_for, bf16, f32, f64, i32, promote
 from tilewright.graph.expression import Also, Expression, Gated, Input, Position, Product, Scalar
 from tilewright.matrix import Access, Matrix
 
@@ -50,13 +50,20 @@ class Form:
         return self.a.scale is not None or self.b.scale is not None
 
     @property
+    def may_overflow_unscaled(self) -> bool:
+        """Whether sums that have yet to be scaled can leave the range of f32, as the other factor has all of it."""
+        scaled_late = any(isinstance(node, Product) and node.scales for node in self.epilogue.walk())
+        is_wide = any(each.dtype in (bf16, f32) for each in (self.a, self.b))
+        return (scaled_late and self.is_scaled) or (is_wide and (scaled_late or self.is_scaled))
+
+    @property
     def twins(self) -> int:
         """The number of products, which meet in the epilogue."""
         return 1 + (self.a.twinned or self.b.twinned)
 
     @property
     def has_epilogue(self) -> bool:
-        return not isinstance(self.epilogue, Product)
+        return bool(self.epilogue.parts) or not isinstance(self.epilogue, Product)
 
     @property
     def gate(self) -> Scalar | None:

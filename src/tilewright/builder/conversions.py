@@ -121,8 +121,8 @@ def _widen_through_half(value: Value) -> Value:
 
 def _narrow(value: Value, target: DType) -> Value:
     """An f32 rounded to nearest with ties to even. Types of a byte saturate, and wider ones overflow to Inf."""
-    if target is tf32:
-        return value.bitcast(tf32)
+    if target is tf32:  # whose low bits are ignored, and may be all that tells a NaN from Inf
+        return value.k.select(value == value, value.bitcast(u32), _F32_NAN).bitcast(tf32)
     if target is e8m0:
         raise KernelTypeError("an e8m0 scale is an exponent, which is not reached by rounding: bitcast a u8")
     k, bits, sign_place = value.k, value.bitcast(u32), target.exponent_bits + target.fraction_bits

@@ -67,7 +67,7 @@ class _Cutter:
     def _kept(self, product: str) -> Goal:
         """The goal of storing a product's sums. Later kernels read them under the product's name."""
         request = self._trace.products[product].request
-        dtype = request.problem.form.accumulator
+        dtype = request.problem.form.epilogue_type
         self._trace.arrays[product] = self._trace.new_buffer(dtype, request.shape)
         return Goal(Input(product, dtype), self._trace.arrays[product])
 

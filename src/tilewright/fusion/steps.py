@@ -53,10 +53,16 @@ class Step(ABC):
     """One kernel. `factors` are the arrays of its products, by slot."""
 
     def __init__(self, cut: Cut, trace: Trace, factors: dict[str, Stored]) -> None:
-        self._names, nodes = trace.names, [node for goal in cut.goals for node in goal.expression.walk()]
-        read = (node.name for node in nodes if isinstance(node, Input | Position) and node.name not in cut.products)
+        sums: dict[Expression, Expression] = {
+            node: Product(cut.products.index(node.name), node.dtype, trace.scales[node.name])
+            for goal in cut.goals
+            for node in goal.expression.walk()
+            if isinstance(node, Input) and node.name in cut.products
+        }
         self._outputs = {f"y{number}": goal.target for number, goal in enumerate(cut.goals)}
-        self._inputs = {name: trace.arrays[name] for name in read}
+        self._values = {slot: substitute(x.expression, sums) for slot, x in zip(self._outputs, cut.goals, strict=True)}
+        self._names, nodes = trace.names, [node for value in self._values.values() for node in value.walk()]
+        self._inputs = {node.name: trace.arrays[node.name] for node in nodes if isinstance(node, Input | Position)}
         self._tensors = self._outputs | self._inputs
         if len(self._tensors) > MAX_ARRAYS:
             raise ValueError(f"a kernel would take {len(self._tensors)} arrays, and the limit is {MAX_ARRAYS}")
@@ -64,12 +70,6 @@ class Step(ABC):
         places = {slot: (each.buffer, each.offset) for slot, each in (self._tensors | factors).items()}
         places |= {node.name: (trace.scalars[node.name], 0) for node in nodes if isinstance(node, Scalar)}
         self._slots, self.places = tuple(places), tuple(places.values())
-        sums: dict[Expression, Expression] = {
-            node: Product(cut.products.index(node.name), node.dtype)
-            for node in nodes
-            if isinstance(node, Input) and node.name in cut.products
-        }
-        self._values = {slot: substitute(x.expression, sums) for slot, x in zip(self._outputs, cut.goals, strict=True)}
 
     @abstractmethod
     def prepare(self) -> Launcher:

@@ -71,6 +71,7 @@ class Trace:
         self.device, self.names, self.arguments = device, names, len(names)  # a name for each buffer
         self.arrays: dict[str, Stored] = {}
         self.products: dict[str, Contraction] = {}
+        self.scales: dict[str, tuple[Input, ...]] = {}  # that multiply each product's sums
         self.scalars: dict[str, int] = {}  # their buffers
         self.narrowed: set[tuple[int, DType]] = set()  # the buffers of ints, and the types that they must fit
         self.exponents: set[int] = set()  # the buffers of ints that integers are raised to

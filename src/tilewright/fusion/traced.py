@@ -246,11 +246,12 @@ def multiplied(a: Traced | TracedQuantized, b: Traced | TracedQuantized) -> Trac
     product = Contraction(*factors)
     request = product.request
     dtype, (rows, columns) = request.out.dtype, (len(x.shape) > 1 for x in (a, b))
-    expression: Expression = Input(trace.name_product(product), working(dtype))
+    name, scales = trace.name_product(product), []
     for scale in request.factors[2]:
         source = product.a.scale if scale.slot.startswith("a") else product.b.scale
         assert source is not None
         strides = (*scale.strides[:-2], *scale.strides[-2:-1] * rows, *scale.strides[-1:] * columns)
         view = replace(source.view, dtype=scale.dtype, shape=request.shape, strides=strides)
-        expression *= Input(trace.name_of(replace(source, view=view)), working(dtype))
-    return Traced(trace, expression, request.shape, Typed(dtype))
+        scales.append(Input(trace.name_of(replace(source, view=view)), working(dtype)))
+    trace.scales[name] = tuple(scales)
+    return Traced(trace, Input(name, working(dtype)), request.shape, Typed(dtype))

@@ -61,10 +61,15 @@ class Expression:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Product(Expression):
-    """An element of a @ b, as it was summed. Number 1 is that of a times b's twin."""
+    """An element of a @ b. Number 1 is that of a times b's twin."""
 
     number: int = 0
     dtype: DType | None = None
+    scales: tuple[Input, ...] = ()  # those of its factors that are the same all along K, and so multiply the sum
+
+    @property
+    def parts(self) -> tuple[Expression, ...]:
+        return self.scales
 
 
 @dataclass(frozen=True, eq=False, repr=False)

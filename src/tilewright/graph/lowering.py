@@ -10,7 +10,7 @@ from tilewright.builder.power import power
 from tilewright.builder.values import add, multiply
 from tilewright.graph.expression import Also, Apply, Constant, Expression, Gated, Input, Position, Product, Scalar
 
-Leaf = Product | Input | Position | Scalar
+Leaf = Input | Position | Scalar
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 OPERATIONS: dict[str, Callable[..., Value]] = {
@@ -46,6 +46,9 @@ class Surroundings(Protocol):
     def read(self, leaf: Leaf) -> Value:
         """In whatever type it has. A scalar stands for the whole run."""
 
+    def product(self, leaf: Product, dtype: DType, scales: list[Value]) -> Value:
+        """Its sums, times the scales."""
+
     def write(self, name: str, value: Value) -> None: ...
 
 
@@ -67,7 +70,9 @@ def lower(k: Builder, expression: Expression, dtype: DType, width: int, around: 
 
     def emit(node: Expression, known: dict[Expression, Value]) -> Value:
         match node:
-            case Product() | Input() | Scalar():
+            case Product():
+                return around.product(node, node.dtype or dtype, [known[each] for each in node.scales])
+            case Input() | Scalar():
                 return around.read(node).to(node.dtype or dtype)
             case Position():
                 return around.read(node)

@@ -1,6 +1,6 @@
 """The leaves of an expression, from both sides: as a launch passes them, and as a kernel reads them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tilewright.arrays.dtypes import DType, f64, i64
@@ -49,13 +49,10 @@ class Run:
     width: int
     extent: tuple[Value, Value] | None  # None if the run is known to lie inside
     scalars: Mapping[Scalar, Value]
-    sums: Sequence[Value] = ()
     loaded: Mapping[str, Value] = field(default_factory=dict)  # the tensors that have been read already
 
     def read(self, leaf: Leaf) -> Value:
         match leaf:
-            case Product(number):
-                return self.sums[number]
             case Scalar():
                 return self.scalars[leaf]
             case Input(name):
@@ -67,6 +64,9 @@ class Run:
                     tensor.at(self.row, self.column).address() - start + k.argument(f"{tensor.origin.name}.shift", i64)
                 )
                 return first + k.constant(range(self.width), i64) * tensor.column_stride
+
+    def product(self, leaf: Product, dtype: DType, scales: list[Value]) -> Value:
+        raise AssertionError("only an epilogue has products")
 
     def load(self, tensor: Tensor, align: int = 0) -> Value:
         k, extent = self.row.k, self.extent

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from tilewright.arrays.dtypes import DType
+from tilewright.arrays.dtypes import DType, f32
 from tilewright.builder import Builder, Value
 from tilewright.builder.conversions import rounded
-from tilewright.graph.expression import Input, Scalar
+from tilewright.graph.expression import Input, Product, Scalar
 from tilewright.graph.lowering import lower
 from tilewright.kernels.leaves import Run, named_tensors, scalar, scalar_arguments
+from tilewright.kernels.scaling import scaled, summed_again
 from tilewright.kernels.tensor import Tensor, matrix_arguments
 from tilewright.problem import Form, Gemm
 from tilewright.targets.launch import Argument
@@ -43,8 +44,10 @@ def batch_coordinates(number: Value, rank: int) -> list[Value]:
 class Operands:
     """The sizes, matrices and epilogue of a product. Making one waits for device scalars and tables of addresses."""
 
-    def __init__(self, k: Builder, form: Form) -> None:
+    def __init__(self, k: Builder, form: Form, *, scales_in_turn: bool = False) -> None:
+        """`scales_in_turn` is for a kernel that multiplies its sums by a's block scales first, however large."""
         self.form, self.batch = form, list[Value]()
+        self.mends_overflow = form.may_overflow_unscaled or (scales_in_turn and bool(form.a.scale and form.b.scale))
         self.m, self.n, self.k = k.argument("m"), k.argument("n"), k.argument("k")
         self.a = Tensor.argument(k, "a", form.a, form.batch_rank)
         self.b = Tensor.argument(k, "b", form.b, form.batch_rank)
@@ -88,5 +91,18 @@ class Operands:
         """The results for a run of a row's sums, or of each twin's. Unless it is `inside`, it may overhang `out`."""
         sums = [sums] if isinstance(sums, Value) else sums
         k, form, width = row.k, self.form, sums[0].width
-        run = Run(self._inputs, row, column, width, None if inside else (self.m, self.n), self._scalars, sums)
+        extent = None if inside else (self.m, self.n)
+        run = _SummedRun(self._inputs, row, column, width, extent, self._scalars, operands=self, sums=sums)
         return rounded(lower(k, form.epilogue, form.epilogue_type, width, run), form.out.dtype)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _SummedRun(Run):
+    operands: Operands
+    sums: Sequence[Value]
+
+    def product(self, leaf: Product, dtype: DType, scales: list[Value]) -> Value:
+        of, results = self.operands, scaled(self.sums[leaf.number].to(dtype), scales)
+        if not (of.mends_overflow and dtype is f32):
+            return results
+        return summed_again(results, of.a, of.twins[leaf.number], (self.row, self.column), (of.m, of.n, of.k), scales)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cached_property, reduce
-from operator import mul
+from functools import cached_property
 from typing import NamedTuple
 
 from tilewright.arrays.dtypes import FACTOR_TYPES, RESULT_TYPES, DType, as_dtype, i8, i32, i64, result_type
@@ -172,7 +171,7 @@ class Request:
     def problem(self) -> Gemm:
         """As asked: not yet normalised."""
         a, b, scales = self.factors
-        product = reduce(mul, (Input(each.slot) for each in scales), Product())
+        product = Product(scales=tuple(Input(each.slot) for each in scales))
         addends = [self.like_result(name, view) for name, view in self.views.items() if name in SLOTS[3:7]]
         return Gemm.reading(a, b, self.like_result("out", self.out), self._epilogue(product), (*addends, *scales))
 

@@ -61,7 +61,7 @@ def widened_recipe(form: Form, chip: Gpu) -> Recipe | str:
 def recipe_for(form: Form, chip: Gpu) -> Recipe:
     """The types' own instruction where there is one, and else that of a type which holds them."""
     a, b, operand, run = form.a.dtype.plain, form.b.dtype.plain, form.operand, gcd(scale_depth(form), _LONGEST_RUN)
-    would_flush = chip.flushes_subnormals and form.math == "ieee" and form.accumulator is not i32
+    would_flush = chip.flushes_subnormals and form.math != "fast" and form.accumulator is not i32
     if operand.part.bits <= 16 and not would_flush:
         is_fp8 = a.bits == b.bits == 8 and operand.is_float
         own = None if is_fp8 and form.math == "ieee" else chip.instruction_for(a, b)

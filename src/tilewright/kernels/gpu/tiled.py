@@ -47,7 +47,7 @@ def tiled_gemm(k: Builder, form: Form, config: Config) -> None:
     """One workgroup sums one slice of one tile, streaming a and b through shared memory."""
     tile_m, tile_n, tile_k = config.tile
     work = Assignment(k, tile_m, tile_n // form.twins, config.chiplets)
-    operands = Operands(k, form).product(work.product)
+    operands = Operands(k, form, scales_in_turn=True).product(work.product)
     k.machine.await_earlier_kernels(k)
     kind = LaggingSums if config.lags else WaveSums
     sums = kind(operands, (work.row, work.column), config.wave_tile, config.waves[:2], config.recipe)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from tilewright.arrays.dtypes import tf32
 from tilewright.arrays.view import Device
 from tilewright.targets.arguments import Values, packer
 from tilewright.targets.cache import Binary
@@ -111,7 +112,8 @@ class NvidiaDevice(GpuDevice, NvidiaTarget):
     def _encoder(self, tensor: TensorMap) -> Callable[[int], bytes]:
         cu = api()
         swizzle = getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor.line_bytes}B")
-        kind = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{tensor.dtype.bits}")
+        element = "TFLOAT32" if tensor.dtype is tf32 else f"UINT{tensor.dtype.bits}"
+        kind = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}")
         geometry = (
             [cu.cuuint64_t(size) for size in tensor.sizes],
             [cu.cuuint64_t(stride) for stride in tensor.strides],

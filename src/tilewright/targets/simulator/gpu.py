@@ -229,6 +229,9 @@ class SimulatedGpu:
         instruction = next(each for each in self._chip.instructions if each.name == name)
         left = self._gather(instruction.a, _numbers(a, instruction.operands[0]), "A")
         right = self._gather(instruction.b, _numbers(b, instruction.operands[1]), "B")
+        if self._chip.flushes_subnormals and instruction.operands[0].bits == 16:
+            smallest = 2.0 ** (1 - instruction.operands[0].exponent_bias)
+            left, right = (np.where(abs(each) < smallest, 0, each) for each in (left, right))
         sums = np.einsum("wmk,wkn->wmn", left, right) + self._gather(
             instruction.c, _numbers(c, instruction.accumulator), "C"
         )

@@ -1,9 +1,9 @@
 """A warpgroup's part of a tile: it takes the stages of the ring in turn, and multiplies them."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import reduce
 from math import prod
-from operator import mul, or_
+from operator import or_
 
 from tilewright.arrays.dtypes import f32, i32, u32
 from tilewright.builder import Value
@@ -12,6 +12,7 @@ from tilewright.kernels.gpu.hopper import doubles
 from tilewright.kernels.gpu.hopper.method import Method
 from tilewright.kernels.gpu.hopper.ring import Blocks, Side, TensorRing, feeding
 from tilewright.kernels.gpu.hopper.supply import Planes
+from tilewright.kernels.scaling import promote
 from tilewright.kernels.tensor import Tensor
 from tilewright.matrix import Access
 from tilewright.targets.nvidia.chips import HOPPER_F64
@@ -89,11 +90,13 @@ class Scales:
             return None
         return k.vector([self._read(k.lane // 4 + top + more, depth) for more in (0, 8)]).repeat(2)
 
-    def of_columns(self, depth: Value, left: int, width: int) -> list[Value | None]:
+    def of_columns(self, depth: Value, left: int, width: int) -> list[Value] | None:
         """For each fragment of a chunk."""
         k = depth.k
-        if self._scale is None or _shares_scales(self._scale.access, width):
-            return [self._read(left, depth) if self._scale else None] * (width // 8)
+        if self._scale is None:
+            return None
+        if _shares_scales(self._scale.access, width):
+            return [self._read(left, depth)] * (width // 8)
         pairs = ([self._read(k.lane % 4 * 2 + left + i + j, depth) for j in (0, 1)] for i in range(0, width, 8))
         return [k.vector(pair * 2) for pair in pairs]
 
@@ -173,7 +176,9 @@ class Consumer:
             ring.describing(1),
         )
         for step in k.range(0, steps):
-            factors = self._factors(scales, step * self._method.depth, starts)
+            # They are asked for early, as they come from afar.
+            of_rows = {top: scales[0].of_rows(step * self._method.depth, top) for top in self._tops}
+            of_columns = {left: scales[1].of_columns(step * self._method.depth, left, self._width) for left in starts}
             stage = ring.await_stage()
             for top in self._tops:
                 lefts = lefts_of(stage, top)
@@ -182,13 +187,8 @@ class Consumer:
                     sums.settle()
                     if (top, left) == (self._tops[-1], starts[-1]):
                         ring.release(stage)
-                    for index, fragment in enumerate(sums.fragments()[0]):
-                        total, term, factor = (
-                            totals[top][left // 8 + index],
-                            fragment.to(f32),
-                            factors[top, left][index],
-                        )
-                        total.value = total.value + term if factor is None else k.fma(term, factor, total.value)
+                    terms = [fragment.to(f32) for fragment in sums.fragments()[0]]
+                    promote(totals[top][left // 8 :], terms, of_rows[top], of_columns[left])
         with k.when(steps > 0):
             issued()
         return [[total.value for total in block] for block in totals.values()]
@@ -216,23 +216,6 @@ class Consumer:
 
     def _pairs(self, lefts: Sequence[Left], rights: Sequence[Descriptor]) -> list[tuple[Left, Descriptor]]:
         return [(lefts[left], rights[right]) for left, right in self._method.products]
-
-    def _factors(
-        self, scales: tuple[Scales, Scales], depth: Value, starts: Sequence[int]
-    ) -> dict[tuple[int, int], list[Value | None]]:
-        """What each fragment of each chunk is multiplied by. They are asked for early, as they come from afar."""
-        of_rows = cache(lambda top: scales[0].of_rows(depth, top))
-        of_columns = cache(lambda left: scales[1].of_columns(depth, left, self._width))
-
-        def product(*factors: Value | None) -> Value | None:
-            present = [each for each in factors if each is not None]
-            return reduce(mul, present) if present else None
-
-        return {
-            (top, left): [product(of_rows(top), each) for each in of_columns(left)]
-            for top in self._tops
-            for left in starts
-        }
 
 
 class Pingpong:

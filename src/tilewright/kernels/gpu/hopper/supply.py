@@ -35,6 +35,8 @@ class _Factor:
         is_read_as_it_is = self._lines.dtype is (f32 if staging.dtype is tf32 else staging.dtype)
         in_place = is_read_as_it_is and staging.planes == 1 and self._lines.strides[-1] == 1 and can_map(self._lines)
         self.copy = None if in_place else Copy(self._lines, staging.dtype, staging.planes)
+        if in_place:  # TMA then rounds f32 to tf32, and so keeps a NaN that wgmma would cut short to Inf
+            self._lines = replace(self._lines, dtype=staging.dtype)
 
     def planes(self, offset: int) -> Planes:
         planes = self.copy.planes(offset) if self.copy else (self._lines,)

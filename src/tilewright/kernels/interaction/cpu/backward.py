@@ -63,7 +63,10 @@ def interaction_backward(k: Builder, cut: Backward) -> None:
                 sums.add_outer_product(partial(gradient, row, feature), partial(run_of, feature))
             for more, totals in enumerate(sums.totals()):
                 with k.when(row + more < height):
-                    for (at, rest), total in zip(runs, totals, strict=True):
+                    for vector, ((at, rest), total) in enumerate(zip(runs, totals, strict=True)):
+                        if form.pairs.diagonal:  # which counts twice, and might overflow if it were doubled in S
+                            own = top + row + more
+                            total = k.fma(gradient(row, own, more), run_of(own, vector), total)
                         write(sample["grad_x"].starting_at(top + row + more, left), at, total, rest)
 
     for unit in my_share(k, cut.places):
@@ -77,13 +80,14 @@ def interaction_backward(k: Builder, cut: Backward) -> None:
 
 
 def _spread(cut: Backward, grad: Tensor, top: Value, s: Tensor) -> None:
-    """S is the triangle plus its transpose, which also doubles the diagonal. A block of it is a vector square."""
+    """S is the triangle and its mirror image. A block of it is a vector square."""
     k, pairs, dtype, lanes = top.k, cut.form.pairs, cut.form.accumulator, cut.lanes
+    places = k.constant(range(lanes), i32)
 
     def line_from(line: Value, left: Value) -> Value:
         first, end = pairs.partners(line)
         run = read(grad, pairs.start(line) + left, lanes, dtype, k.select(line < pairs.features, end - left, 0))
-        return k.select(k.constant(range(lanes), i32) >= (first - left).to(i32), run, 0) if pairs.upper else run
+        return k.select(places >= (first - left).to(i32), run, 0) if pairs.upper else run
 
     for row in k.range(0, k.minimum(pairs.features - top, cut.span), lanes):
         for column in k.range(0, pairs.features, lanes):
@@ -94,7 +98,8 @@ def _spread(cut: Backward, grad: Tensor, top: Value, s: Tensor) -> None:
                     held.value = run
             with k.when(pairs.reaches(top + row, column, (lanes, lanes))):
                 for more, held in enumerate(block):
-                    held.value += line_from(top + row + more, column)
+                    run, is_own = line_from(top + row + more, column), places == (top + row + more - column).to(i32)
+                    held.value = k.select(is_own, run, held.value + run) if pairs.diagonal else held.value + run
             for more, held in enumerate(block):
                 s.at(row + more, column).store(held.value)
 

@@ -40,7 +40,8 @@ class Fragments(Tiled[Gpu]):
         if form.dtype is f32 and chip.splits_f32 and (on_pieces := chip.instruction_for(bf16)):
             return Recipe(on_pieces, f32, on_pieces.k, splits=True)
         plain = fma_instruction(form.accumulator, chip.wave_size, 4, chip.fma_rate)
-        return Recipe(chip.instruction_for(form.dtype) or plain, form.dtype)
+        operand = form.accumulator if chip.flushes_subnormals else form.dtype
+        return Recipe(chip.instruction_for(operand) or plain, operand)
 
     def refusal(self, problem: Interaction, chip: Gpu) -> str | None:
         if problem.batch * self._cut(problem, chip).places > MAX_SIZE:

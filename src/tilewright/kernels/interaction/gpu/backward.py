@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.arrays.dtypes import DType
 from tilewright.builder import Builder, Value
 from tilewright.builder.fragments import VECTOR_BYTES, Place
 from tilewright.builder.shared_matrix import SharedMatrix, best_pitch
@@ -83,6 +82,8 @@ def interaction_backward(k: Builder, cut: Backward, staffing: Staffing) -> None:
                 _spread(team, form, (first, top), (cut.depth, rows), None, s.transposed)
             team.await_fetches()
             block.multiply_add(s.at(row, 0), x.transposed.at(column, 0), cut.depth)
+            if form.pairs.diagonal:  # which counts twice, and might overflow if it were doubled in S
+                block.add_diagonal(s.at(row, 0), x.at(0, column), top + row - first, cut.depth)
             k.barrier()
     product, grad_x = team.matrix("product", rows, cut.pitches[2]), team.sample["grad_x"].starting_at(top, left)
     block.store(product.at(row, column))
@@ -109,11 +110,6 @@ def _spread(
             for down, line, value in zip(downs, lines, loaded, strict=True):
                 (low, high), is_mine = (line, partner) if pairs.upper else (partner, line), row + down < shape[0]
                 if direct:
-                    own = k.select(low == high, _doubled(value, form.accumulator), value) if pairs.diagonal else value
-                    direct.at(row, column).at(down, 0).origin.store(own, where=is_mine & (low <= high))
+                    direct.at(row, column).at(down, 0).origin.store(value, where=is_mine & (low <= high))
                 if mirror:
                     mirror.at(row, column).at(down, 0).origin.store(value, where=is_mine & (low < high))
-
-
-def _doubled(value: Value, wide: DType) -> Value:
-    return (value.to(wide) * 2).to(value.dtype)

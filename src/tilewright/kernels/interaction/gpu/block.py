@@ -95,6 +95,21 @@ class Block:
                 rights = k.vector([read(of_b, left + across) for _, across in layout.registers])
                 self._sums[top, left].value = k.fma(lefts, rights, self._sums[top, left].value)
 
+    def add_diagonal(self, a: SharedMatrix, b: SharedMatrix, shift: Value, depth: int) -> None:
+        """Add the product with b of one diagonal of a, that which starts `shift` columns in."""
+        k, layout, dtype = self._k, self._mma.c, self._mma.accumulator
+        row, column = layout.lane_place(k)
+
+        def factors(down: Value, across: Value) -> tuple[Value, Value]:
+            inside = (down + shift >= 0) & (down + shift < depth)
+            left, right = a.at(down, down + shift).origin, b.at(down + shift, across).origin
+            return left.load(where=inside).to(dtype), right.load(where=inside).to(dtype)
+
+        for (top, left), held in self._sums.items():
+            pairs = [factors(row + top + down, column + left + across) for down, across in layout.registers]
+            lefts, rights = (k.vector(side) for side in zip(*pairs, strict=True))
+            held.value = k.fma(lefts, rights, held.value)
+
     def elements(self, dtype: DType, *, lower: bool) -> Iterator[tuple[Value, Value, Value]]:
         """The row, the column and the rounded value of each sum that this lane holds."""
         layout = self._mma.c
