@@ -53,6 +53,27 @@ def products(target: str) -> Calls:
     yield "matmul_block_scaled", partial(matmul, scaled, scaled.T)
 
 
+def hopper(target: str) -> Calls:
+    """Each mainloop, tile scheduler and way to store."""
+    scaled = tw.Quantized(zeros(e4m3, 512, 256), zeros(f32, 512, 2), (1, 128))
+    for name, dtype, layout in (
+        ("hopper_128x256_pairm", bf16, "NT"),
+        ("hopper_128x64", f16, "NT"),
+        ("hopper_192x192_swapped", bf16, "TN"),
+        ("hopper_128x128_pingpong_pairn", np.int8, "NT"),
+        ("hopper_128x128", f32, "NT"),
+        ("hopper_128x256", e4m3, "NT"),
+        ("hopper_128x128", f64, "TN"),
+        ("hopper_128x128", np.complex128, "NT"),
+        ("hopper_sliced_64x128", f32, "NN"),
+        ("hopper_sliced_64x16", bf16, "NT"),
+    ) * (target == "sm_90"):
+        a, b = (zeros(dtype, 512, 512) if letter == "N" else zeros(dtype, 512, 512).T for letter in layout)
+        yield f"{name}_{np.dtype(dtype).name}", partial(tw.matmul, a, b, instance=name, target=target)
+    for name in ("hopper_128x64", "hopper_sliced_64x64") * (target == "sm_90"):
+        yield f"{name}_scaled", partial(tw.matmul, scaled, scaled.T, instance=name, target=target)
+
+
 def graphs(target: str) -> Calls:
     def chain(x: Any, row: Any, scale: Any) -> Any:
         return tw.ops.tanh(x * scale + row), (x / 3).astype("e4m3", seed=7)
@@ -96,7 +117,7 @@ def write(folder: Path, name: str) -> None:
     target.prepare, target.launcher = prepare, lambda launch, slots: prepare(Schedule((launch,)), slots)
     (folder / name).mkdir(parents=True, exist_ok=True)
     with mock.patch("tilewright.targets.running_target", return_value=target):
-        for calls in (products, graphs, others):
+        for calls in (products, hopper, graphs, others):
             for title, call in calls(name):
                 texts.clear()
                 call()
