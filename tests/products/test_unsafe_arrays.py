@@ -117,7 +117,7 @@ def test_a_result_without_memory_is_refused_on_a_warm_call(name):
 
 def test_a_result_that_torch_only_pretends_to_allocate_is_not_written():
     ones = torch.ones(4, 4)
-    with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(TypeError, match="the result is a FakeTensor"):
+    with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(TypeError, match="FakeTensorMode is active"):
         tw.matmul(ones, ones)
 
 
@@ -125,7 +125,8 @@ def test_a_lent_array_without_memory_is_refused():
     class Foreign:
         __dlpack__, __dlpack_device__ = freed().__dlpack__, freed().__dlpack_device__
 
-    with pytest.raises(ValueError, match="a has no memory behind it"):
+    # torch 2.8 refuses to lend it.
+    with pytest.raises((ValueError, RuntimeError), match=r"a has no memory behind it|storage of size 0"):
         tw.matmul(Foreign(), Foreign())
 
 

@@ -8,6 +8,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from inspect import getattr_static
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,10 @@ class IrregularArrayError(ValueError):
     def __init__(self, message: str, footprint: View | None = None) -> None:
         super().__init__(message)
         self.footprint = footprint  # the memory that it takes up
+
+
+class WatchedCallError(TypeError):
+    """A tracer or a mode is following the program, and would miss the call."""
 
 
 class Library(ABC):
@@ -56,6 +61,10 @@ class Library(ABC):
 
     def loss_in_reading(self, array: Any) -> str | None:
         """What the library is following through an array, and would lose if we took only its values."""
+        return None
+
+    def watcher(self) -> str | None:
+        """The name of a tracer or a mode that would miss a launch. Under one, `view` raises for every signature."""
         return None
 
     def regular_copy(self, array: Any) -> Any:
@@ -150,29 +159,23 @@ class Torch(Library):
     def __init__(self) -> None:
         import torch
 
-        self._torch, self._records_gradients = torch, torch.is_grad_enabled
-        self._forward_ad = torch.autograd.forward_ad
-        self.address = torch.Tensor.data_ptr  # type: ignore[method-assign]
+        from tilewright.arrays import tensors
+
+        self._torch, self._tensors = torch, tensors
         self._increment_versions, self._in_flight = torch._C._increment_version, InFlight()
+        # These stand in for the methods, to save a frame on each call.
+        self.signature, self.watcher = tensors.signature, tensors.watcher  # type: ignore[method-assign, assignment]
+        self.address = torch.Tensor.data_ptr  # type: ignore[method-assign]
 
     def signature(self, array: Any) -> tuple[object, ...]:
-        tracked = array.requires_grad and self._records_gradients()
-        if self._forward_ad._current_level >= 0:  # asking for a tangent takes microseconds
-            tracked = tracked or self._has_tangent(array)
-        # Without memory, as on "meta" or after FSDP has freed its storage, a tensor's address is only its offset.
-        dtype, has_memory = array.dtype, array.data_ptr() > 16 * array.storage_offset()
-        is_conj = dtype.is_complex and array.is_conj()
-        return array.shape, array.stride(), dtype, array.get_device(), tracked, has_memory, array.is_neg(), is_conj
-
-    def _has_tangent(self, array: Any) -> bool:
-        return self._forward_ad.unpack_dual(array).tangent is not None
+        return self._tensors.signature(array)
 
     def loss_in_reading(self, array: Any) -> str | None:
         if self._torch._C._functorch.is_functorch_wrapped_tensor(array):
             return "is inside a transform of torch.func, which would not see the call: use tw.torch"
-        if array.requires_grad and self._records_gradients():
+        if array.requires_grad and self._torch.is_grad_enabled():
             return "requires grad, which would be lost: use tw.torch or torch.no_grad(), or detach it"
-        if self._has_tangent(array):
+        if self._tensors.has_tangent(array):
             return "has a forward-mode tangent, which would be lost: use tw.torch, or detach it"
         return None
 
@@ -180,6 +183,10 @@ class Torch(Library):
         return int(array.data_ptr())
 
     def view(self, array: Any, argument: str) -> View:
+        if watcher := self.watcher():
+            raise WatchedCallError(
+                f"{watcher} is active, and would not see this call: use tw.torch, or torch.library.custom_op"
+            )
         if array.layout is not self._torch.strided or array.is_nested:
             raise TypeError(f"{argument} is a sparse or nested tensor: make it a plain dense one")
         if array.device.type not in ("cpu", "cuda"):
@@ -198,16 +205,9 @@ class Torch(Library):
         return view
 
     def allocator(self, view: View, like: Any) -> Callable[[], Any]:
-        torch, plain = self._torch, self._torch.Tensor
+        torch = self._torch
         # Sizes are parsed faster one by one than as a tuple.
-        empty = partial(torch.empty, *view.shape or [()], dtype=_named_in(torch, view.dtype), device=like.device)
-
-        def allocate() -> Any:
-            if type(result := empty()) is not plain:  # under a mode such as FakeTensorMode, which gives it no memory
-                library_of(result, "the result")
-            return result
-
-        return allocate
+        return partial(torch.empty, *view.shape or [()], dtype=_named_in(torch, view.dtype), device=like.device)
 
     def holds(self, dtype: DType, like: Any) -> bool:
         return dtype is not e2m1x2 and hasattr(self._torch, dtype.long_name)
@@ -280,13 +280,19 @@ class CuPy(Library):
         return lambda: int(self._cupy.cuda.get_current_stream(device.number).ptr)
 
     def allocate_on(self, stream: int, device: Device, allocate: Callable[[], Any]) -> Any:
-        with self._cupy.cuda.Device(device.number), self._cupy.cuda.Stream.from_external(_Stream(stream)):
+        with self._cupy.cuda.Device(device.number), self._external(stream):
             return allocate()
+
+    def _external(self, stream: int) -> Any:
+        cuda = self._cupy.cuda
+        if hasattr(cuda.Stream, "from_external"):  # CuPy 14, which deprecates the other
+            return cuda.Stream.from_external(_Stream(stream))
+        return cuda.ExternalStream(stream)
 
     def keep_for(self, stream: Any, device: Device, arrays: Sequence[Any]) -> None:
         cuda = self._cupy.cuda
         with cuda.Device(device.number):
-            side = cuda.Stream.from_external(_Stream(stream_handle(stream)))
+            side = self._external(stream_handle(stream))
             if device.kind == "hip" or not side.is_capturing():  # CuPy cannot capture on HIP
                 event = side.record(cuda.Event(disable_timing=True))
                 self._in_flight.keep(arrays, until=lambda: bool(event.done))
@@ -383,10 +389,13 @@ LIBRARY_OF_TYPE: dict[type, Library] = {}
 _instances: dict[type[Library], Library] = {}
 
 
+def instance_of(kind: type[Library]) -> Library:
+    return _instances.get(kind) or _instances.setdefault(kind, kind())
+
+
 def library_of(array: object, argument: str) -> Library:
     if type(array) not in LIBRARY_OF_TYPE:
-        kind = _classify(array, argument)
-        LIBRARY_OF_TYPE[type(array)] = _instances.get(kind) or _instances.setdefault(kind, kind())
+        LIBRARY_OF_TYPE[type(array)] = instance_of(_classify(array, argument))
     return LIBRARY_OF_TYPE[type(array)]
 
 
@@ -408,20 +417,36 @@ def _classify(array: object, argument: str) -> type[Library]:
     if masked and isinstance(array, masked.MaskedArray):
         raise TypeError(f"{argument} is a masked array, whose mask would be ignored: use its .filled(...)")
     if isinstance(array, np.ndarray):
+        _refuse_override(array, argument, "__array_ufunc__", np.ndarray)
         return NumPy
     if torch and isinstance(array, torch.Tensor):
         if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            raise TypeError(f"{argument} is a {type(array).__name__}, which wraps its data: pass a plain tensor")
+            name = type(array).__name__
+            raise TypeError(f"{argument} is a {name}, which wraps its data: pass a plain tensor, or use tw.torch")
+        _refuse_override(array, argument, "__torch_function__", torch.Tensor, torch.nn.Parameter)
         return Torch
     if cupy and isinstance(array, cupy.ndarray):
+        _refuse_override(array, argument, "__array_ufunc__", cupy.ndarray)
         return CuPy
     if jax and isinstance(array, jax.core.Tracer):
         raise TypeError(f"{argument} is a JAX tracer: call Tilewright outside jit, grad and vmap")
     if jax and isinstance(array, jax.Array):
         return Jax
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
+        if not hasattr(type(array), "__dlpack__"):  # torch.fx's proxies and pint's quantities forward any attribute
+            _refuse_override(array, argument, "__torch_function__", object)
+            _refuse_override(array, argument, "__array_ufunc__", object)
         return DLPack
     raise TypeError(f"{argument} must be a NumPy, torch, CuPy, JAX or DLPack array, not {type(array).__name__}")
+
+
+def _refuse_override(array: object, argument: str, protocol: str, *plain: type) -> None:
+    """An array that redefines arithmetic carries more than its values: units, a mask, or a trace."""
+    if all(getattr_static(type(array), protocol, 0) is not getattr_static(each, protocol, 0) for each in plain):
+        raise TypeError(
+            f"{argument} is a {type(array).__name__}, whose {protocol} would be skipped: "
+            "pass a plain array, or use tw.torch for a tensor"
+        )
 
 
 def stream_handle(stream: Any) -> int:

@@ -14,7 +14,16 @@ import numpy as np
 from numpy.ctypeslib import as_array
 
 from tilewright.arrays.dtypes import RESULT_TYPES, DType, i32, i64, u64
-from tilewright.arrays.libraries import LIBRARY_OF_TYPE, DLPack, IrregularArrayError, Jax, Library, Loan, library_of
+from tilewright.arrays.libraries import (
+    LIBRARY_OF_TYPE,
+    DLPack,
+    IrregularArrayError,
+    Jax,
+    Library,
+    Loan,
+    WatchedCallError,
+    library_of,
+)
 from tilewright.arrays.view import ALIGNMENT, CPU, Device, alignment_of
 from tilewright.blas.call import COMPUTE_TYPES
 from tilewright.blas.enums import Status
@@ -67,6 +76,8 @@ class Reader:
             address = library.address(array)
             key = (library, library.signature(array), address & 15)
             return _buffers.get(key) or _examine(key, library, array, name), address
+        except WatchedCallError:
+            raise
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             return Flaw(Status.invalid_pointer, f"{name} is no pointer: {error}"), 0
 

@@ -174,10 +174,10 @@ class Plan:
             return unbound  # which minds the stream, and reads again a scalar that is an array on the host
         address, current_stream, note_write = library.address, call.current_stream, library.note_write
         movable = [*arrays.values()] if library.moves_arrays else []
-        addresses = [*map(address, movable)]
+        addresses, watcher = [*map(address, movable)], library.watcher
 
         def bound(_pins: object = tuple(map(library.pin, arrays.values()))) -> Any:
-            if movable and [*map(address, movable)] != addresses:
+            if movable and (watcher() or [*map(address, movable)] != addresses):
                 return unbound()
             launcher(values, current_stream())
             note_write(result)

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tilewright.arrays.libraries import library_of
+from tilewright.arrays.libraries import Torch, instance_of
+from tilewright.arrays.tensors import signature as _signature
 from tilewright.products.dispatch import ON_NEW_THREAD_COUNT, Call, Key, Settings, remember
 from tilewright.torch._choice import math_for, takes_product
 from tilewright.torch._operator import PLAIN_KINDS, is_watched, needs_gradient
 
 _Launch: TypeAlias = Callable[[int, int, int], Tensor]  # from the addresses of a, b and the bias
 
-_library = library_of(torch.empty(0), "a")
-_signature = _library.signature
+_library = instance_of(Torch)
 _launches: dict[Key, _Launch | None] = {}
 ON_NEW_THREAD_COUNT.append(_launches.clear)
 
