@@ -16,7 +16,7 @@ _FUNCTIONS = {
 # The operator takes an index into this. DTensor's cache of shardings tells calls apart by integers, not by strings.
 ACTIVATIONS = (None, *_FUNCTIONS)
 # Those whose slope follows from their result, so that they can stay fused in training.
-TOLD_BY_RESULT = (None, "relu", "sigmoid")
+TOLD_BY_RESULT = ("relu", "sigmoid")
 
 
 def code_of(activation: str | None) -> int:

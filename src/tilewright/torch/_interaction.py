@@ -1,6 +1,7 @@
 """DLRM's dot interaction as an operator, and its gradient as another."""
 
 import operator
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional
 from tilewright.products import interaction as products
 from tilewright.torch import _sharding
 from tilewright.torch._choice import takes_interaction
-from tilewright.torch._operator import Formula, Operator, check_alike, check_tensor, needs_gradient
+from tilewright.torch._operator import Formula, Operator, apply_saving_first, check_alike, check_tensor, needs_gradient
 
 # The integer comes first, since DTensor's cache of shardings ignores the options that stand before one.
 _OPTIONS = "int pad_to, str order, bool diagonal"
@@ -79,10 +80,16 @@ def _kernel(x: Tensor, sparse: Tensor | None, pad_to: int, order: str, diagonal:
     return products.dot_interaction(x, sparse, order=order, diagonal=diagonal, pad_to=pad_to)
 
 
-def _fake(x: Tensor, sparse: Tensor | None, *options: Any) -> Tensor:
+def _shape(x: Tensor, sparse: Tensor | None, *options: Any) -> tuple[int, ...]:
     check_alike(x, "x", sparse=sparse)
     width = _width(x, sparse, *options)
-    return x.new_empty((x.shape[0], width))
+    return x.shape[0], width
+
+
+def _flops(x: Tensor, sparse: Tensor | None, *others: Any) -> int:
+    """Either pass is one product of the whole square, as in torch."""
+    flops: int = 2 * x.shape[0] * _features(x, sparse) ** 2 * x.shape[-1]
+    return flops
 
 
 def _composite(x: Tensor, sparse: Tensor | None, pad_to: int, order: str, diagonal: bool) -> Tensor:
@@ -114,9 +121,9 @@ def _backward_kernel(x: Tensor, sparse: Tensor | None, grad: Tensor, pad_to: int
     return stacked
 
 
-def _backward_fake(x: Tensor, sparse: Tensor | None, grad: Tensor, *options: Any) -> Tensor:
+def _backward_shape(x: Tensor, sparse: Tensor | None, grad: Tensor, *options: Any) -> tuple[int, ...]:
     check_alike(x, "x", sparse=sparse, grad=grad)
-    return x.new_empty((x.shape[0], _features(x, sparse), x.shape[-1]))
+    return x.shape[0], _features(x, sparse), x.shape[-1]
 
 
 def _backward_composite(
@@ -138,14 +145,16 @@ def _differentiate_backward(compute: Formula, x: Tensor, sparse: Tensor | None, 
 _FORWARD = Operator(
     f"dot_interaction(Tensor x, Tensor? sparse, {_OPTIONS}) -> Tensor",
     kernel=_kernel,
-    fake=_fake,
+    shape=_shape,
+    flops=_flops,
     composite=_composite,
-    differentiate=_Interaction.apply,
+    differentiate=partial(apply_saving_first, _Interaction, _shape),
 )
 _BACKWARD = Operator(
     f"dot_interaction_backward(Tensor x, Tensor? sparse, Tensor grad, {_OPTIONS}) -> Tensor",
     kernel=_backward_kernel,
-    fake=_backward_fake,
+    shape=_backward_shape,
+    flops=_flops,
     composite=_backward_composite,
     differentiate=_differentiate_backward,
 )

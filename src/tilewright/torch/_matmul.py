@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import functional
 
 from tilewright.products import matmul as products
-from tilewright.torch import _sharding, _warm
+from tilewright.torch import _autocast, _sharding, _warm
 from tilewright.torch._activations import ACTIVATIONS, TOLD_BY_RESULT, activate, code_of, gradient_before
 from tilewright.torch._choice import math_for, takes_product
-from tilewright.torch._operator import Formula, Operator, check_alike, check_tensor, needs_gradient
+from tilewright.torch._operator import Formula, Operator, apply_saving_first, check_alike, check_tensor, needs_gradient
 
 
 def matmul(a: Tensor, b: Tensor, *, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
@@ -35,6 +36,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | Non
         return result
     check_tensor(x, "input")
     if takes_product(x, weight, bias):
+        if not is_compiling() and (device := _autocast.region(x)):
+            weight = _autocast.cached_cast(weight, device)  # its transpose is a new tensor each time
         return _product(x, weight.t(), bias, activation)
     return activate(functional.linear(x, weight, bias), activation)
 
@@ -52,15 +55,21 @@ def _kernel(a: Tensor, b: Tensor, bias: Tensor | None, activation: int) -> Tenso
     return products.matmul(a, b, bias=bias, activation=ACTIVATIONS[activation], math=math_for(a))
 
 
-def _fake(a: Tensor, b: Tensor, bias: Tensor | None, activation: int) -> Tensor:
+def _shape(a: Tensor, b: Tensor, bias: Tensor | None, activation: int) -> tuple[int, ...]:
     check_alike(a, "a", b=b, bias=bias)
-    shapes = f"a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}"
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2:][0]:
+        shapes = f"a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}"
         raise ValueError(f"{shapes}, so a's columns do not match b's rows: transpose or reshape one of them")
-    shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *b.shape[1:][-1:])
-    if bias is not None and torch.broadcast_shapes(bias.shape, shape) != shape:
+    batch = a.shape[:-2] if b.ndim <= 2 else torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])  # which is slow
+    shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
+    if bias is not None and bias.shape != shape[-1:] and torch.broadcast_shapes(bias.shape, shape) != shape:
         raise ValueError(f"bias has shape {tuple(bias.shape)}, which does not broadcast to the result's {shape}")
-    return a.new_empty(shape)
+    return shape
+
+
+def _flops(a: Tensor, *others: Any) -> int:
+    depth: int = a.shape[-1]
+    return 2 * prod(_shape(a, *others)) * depth
 
 
 def _composite(a: Tensor, b: Tensor, bias: Tensor | None, activation: int) -> Tensor:
@@ -75,9 +84,9 @@ def _composite(a: Tensor, b: Tensor, bias: Tensor | None, activation: int) -> Te
 
 
 def _differentiate(compute: Formula, a: Tensor, b: Tensor, bias: Tensor | None, activation: int) -> Tensor:
-    if ACTIVATIONS[activation] in TOLD_BY_RESULT or not needs_gradient(a, b, bias):
+    if ACTIVATIONS[activation] in TOLD_BY_RESULT or (activation and not needs_gradient(a, b, bias)):
         return _Matmul.apply(compute, a, b, bias, activation)
-    return activate(_Matmul.apply(compute, a, b, bias, 0), ACTIVATIONS[activation])
+    return activate(apply_saving_first(_Matmul, _shape, compute, a, b, bias, 0), ACTIVATIONS[activation])
 
 
 class _Matmul(torch.autograd.Function):  # type: ignore[misc]
@@ -122,7 +131,8 @@ def _gradient_of_b(a: Tensor, grad: Tensor, is_shared: bool, is_transposed: bool
 _MATMUL = Operator(
     "matmul(Tensor a, Tensor b, Tensor? bias, int activation) -> Tensor",
     kernel=_kernel,
-    fake=_fake,
+    shape=_shape,
+    flops=_flops,
     composite=_composite,
     differentiate=_differentiate,
 )
