@@ -39,7 +39,7 @@ class StandIn(DotInstruction):
     def multiply_add(self, left, right, sums):
         for place in reversed(range(32 // self.operand.bits)):
             a, b = field(left, place, self.operand, not self.unsigned_left), field(right, place, self.operand, True)
-            sums = flushed(sums.k.fma(a, b, sums)) if sums.dtype.is_float else sums.k.fma(a, b, sums)
+            sums = flushed(sums.k.fma(a, b, flushed(sums))) if sums.dtype.is_float else sums.k.fma(a, b, sums)
         return sums
 
 
@@ -100,13 +100,47 @@ def test_bf16_pairs_take_nothing_from_beyond_an_odd_k(target, instance, layout):
         assert_product(out, a, b)
 
 
+EACH_PACKER = pytest.mark.parametrize(
+    ("instance", "layout"), [("packed_3x2v", "NT"), ("packed_3x2v", "TN"), ("dots_2x2", "NT")]
+)
+
+
 @BF16_DOTS
-def test_bf16_dot_products_keep_inf_and_flush_subnormals_unless_math_is_ieee(target):
-    a, b = np.zeros((7, 131), bf16), np.full((40, 131), 2.0**100, bf16).T
-    a[0, 0], a[1, -1] = 2.0**-130, np.inf
-    for math, tiny in (("default", 0), ("ieee", 2.0**-30)):
-        out = tw.matmul(a, b, out=poisoned((7, 40), f32), math=math, target=target, instance="dots_2x2")
-        assert (out == np.array([tiny, np.inf, 0, 0, 0, 0, 0])[:, None]).all()
+@EACH_PACKER
+@pytest.mark.parametrize(
+    ("left", "right", "expected"),
+    [
+        ([2.0**-130] * 32, [2.0**120] * 32, 2.0**-5),
+        ([2.0**120], [-(2.0**-133)], -(2.0**-13)),
+        ([2.0**-70], [2.0**-70], 2.0**-140),
+        ([129 * 2.0**-64, 130 * 2.0**-64], [129 * 2.0**-63, -128 * 2.0**-63], 2.0**-127),
+        ([np.inf], [2.0**-130], np.inf),
+    ],
+    ids=["a", "b", "a product", "a sum of normal products", "under Inf"],
+)
+def test_bf16_dot_products_keep_subnormals(target, instance, layout, left, right, expected):
+    for place in (0, 70, 131 - len(left)):
+        a, b = factors(8, 40, 131, bf16, layout)
+        a[7], b[:, 37] = 0, 0
+        a[7, place : place + len(left)], b[place : place + len(left), 37] = left, right
+        assert tw.matmul(a, b, out=poisoned((8, 40), f32), target=target, instance=instance)[7, 37] == expected
+
+
+@BF16_DOTS
+@EACH_PACKER
+def test_a_subnormal_changes_no_bit_of_other_rows(target, instance, layout):
+    a, b = factors(23, 300, 1501, bf16, layout)
+    usual = tw.matmul(a, b, out=poisoned((23, 300), f32), target=target, instance=instance)
+    a[0] = 2.0**-130
+    beside = tw.matmul(a, b, out=poisoned((23, 300), f32), target=target, instance=instance)
+    assert beside[0].all()
+    assert beside[1:].tobytes() == usual[1:].tobytes()
+
+
+@BF16_DOTS
+def test_a_byte_float_times_a_bf16_keeps_a_subnormal_product(target):
+    a, b = np.full((8, 131), 2.0**-16, ml_dtypes.float8_e5m2), np.full((40, 131), 2.0**-120, bf16).T
+    assert (tw.matmul(a, b, out=poisoned((8, 40), f32), target=target, instance="dots_2x2") == 131 * 2.0**-136).all()
 
 
 @BF16_DOTS

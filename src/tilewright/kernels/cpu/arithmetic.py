@@ -1,12 +1,12 @@
 """How a microkernel multiplies: with FMAs on widened values, or with the chip's dot-product instruction."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.arrays.dtypes import DType, bf16, f32, i32, u32
 from tilewright.builder import Value
 from tilewright.problem import Form
 from tilewright.targets.chips import Cpu
-from tilewright.targets.host.dot_products import DotInstruction
+from tilewright.targets.host.dot_products import DotInstruction, multiply_add_keeping_subnormals
 
 _SIGNS = 0x8080_8080  # flipping them adds 128 to each int8 of a word, read as unsigned
 
@@ -19,6 +19,7 @@ class Words:
     dtype: DType
     lanes: int
     flipped: int = 0  # bits of each word
+    may_flush: bool = False
 
     @property
     def depth(self) -> int:
@@ -34,6 +35,8 @@ class Arithmetic:
     sums: DType
     chip: Cpu
     dot: DotInstruction | None = None
+    may_flush: bool = False  # whether the factors' types reach down to where `dot` takes subnormals as zero
+    is_emulated: bool = False  # whether FMAs stand in for `dot`, which keeps them
 
     @classmethod
     def widening(cls, form: Form, chip: Cpu) -> "Arithmetic":
@@ -43,7 +46,12 @@ class Arithmetic:
     def fastest(cls, form: Form, chip: Cpu, *, signed: bool = False) -> "Arithmetic":
         """No size has a say in it, so all the instances of a family still share one order of summation."""
         usable = (dot for dot in chip.dots if _takes(dot, form) and not (signed and dot.unsigned_left))
-        return cls(form.accumulator, chip, next(usable, None))
+        dot, in_bytes = next(usable, None), form.a.dtype.size == form.b.dtype.size == 1
+        return cls(form.accumulator, chip, dot, may_flush=dot is not None and dot.operand is bf16 and not in_bytes)
+
+    @property
+    def emulated(self) -> "Arithmetic":
+        return replace(self, is_emulated=True)
 
     @property
     def lanes(self) -> int:
@@ -56,12 +64,13 @@ class Arithmetic:
 
     @property
     def left(self) -> Words:
-        right = self.right
-        return Words(right.value, right.dtype, self.lanes, _SIGNS if self.dot and self.dot.unsigned_left else 0)
+        return replace(self.right, flipped=_SIGNS if self.dot and self.dot.unsigned_left else 0)
 
     @property
     def right(self) -> Words:
-        return Words(self.dot.operand, u32, self.lanes) if self.dot else Words(self.sums, self.sums, self.lanes)
+        if self.dot:
+            return Words(self.dot.operand, u32, self.lanes, may_flush=self.may_flush)
+        return Words(self.sums, self.sums, self.lanes)
 
     @property
     def parts(self) -> int:
@@ -78,9 +87,11 @@ class Arithmetic:
     @property
     def unroll(self) -> int:
         """LLVM regroups a chain of integer additions, and would keep more products alive than there are registers."""
-        return 1 if self.sums is i32 and self.slots > 1 else 4
+        return 1 if self.is_emulated or (self.sums is i32 and self.slots > 1) else 4
 
     def multiply_add(self, left: Value, right: Value, sums: Value) -> Value:
+        if self.is_emulated:
+            return multiply_add_keeping_subnormals(left.splat(sums.width), right, sums)
         if self.dot:
             return self.dot.multiply_add(left.splat(sums.width), right, sums)
         return sums.k.fma(left, right, sums)
@@ -104,6 +115,6 @@ def _takes(dot: DotInstruction, form: Form) -> bool:
         return False
     if dot.operand is not bf16:
         return form.accumulator is i32
-    # bf16 holds every value of the types of a byte. Its instruction flushes subnormals, which "ieee" forbids.
+    # bf16 holds every value of the types of a byte.
     fits = form.math == "bf16" or all(factor.dtype is bf16 or factor.dtype.size == 1 for factor in (form.a, form.b))
-    return fits and form.accumulator is f32 and form.math != "ieee"
+    return fits and form.accumulator is f32

@@ -1,7 +1,6 @@
 """The dot-product family: vectors run along k, for a few rows of a times a b whose columns are contiguous."""
 
 from dataclasses import dataclass
-from functools import partial
 
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.builder.values import add
@@ -12,6 +11,7 @@ from tilewright.kernels.cpu.microkernel import RegisterTile
 from tilewright.kernels.cpu.packing import PackedRows
 from tilewright.kernels.cpu.runs import sweep
 from tilewright.kernels.cpu.skinny import BYTES_A_CYCLE, MAX_ROWS, Skinny
+from tilewright.kernels.cpu.underflow import LeastExponent, would_flush
 from tilewright.kernels.tensor import Tensor
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Cpu
@@ -66,14 +66,24 @@ def dots_gemm(k: Builder, form: Form, tile: Dots, chip: Cpu) -> None:
     block = Block(k, form, words.lanes)
     a = PackedRows(k, "a rows", arithmetic.left, tile.rows, MAX_ROWS, _PANEL_BYTES // words.value.size)
 
-    def step(
-        sums: RegisterTile, panel: Pointer, lines: list[Tensor], ahead: Value, first: Value, left: Value | None
-    ) -> None:
-        lefts = [panel + more * a.row_step + first // words.depth for more in range(tile.rows)]
-        rights = [words.of(line.read(0, first, run, words.value, left)) for line in lines]
-        sums.multiply_add(lefts, rights, words.lanes)
-        for line in lines:
-            (line.at(0, first) + ahead).prefetch()
+    def multiply(way: Arithmetic, panel: Pointer, lines: list[Tensor], ahead: Value, depth: Value) -> list[Value]:
+        """A tile's sums over a turn. No packer sees b, so a tile that proves to have tiny values is done again."""
+        sums, least = RegisterTile(k, way, tile.rows, tile.vectors), LeastExponent(k, words, words.lanes)
+
+        def step(first: Value, left: Value | None) -> None:
+            lefts = [panel + more * a.row_step + first // words.depth for more in range(tile.rows)]
+            rights = [least.watch(words.of(line.read(0, first, run, words.value, left))) for line in lines]
+            sums.multiply_add(lefts, rights, words.lanes)
+            for line in lines:
+                (line.at(0, first) + ahead).prefetch()
+
+        sweep(depth, run, step)
+        rows = [k.variable(k.vector([_add_up(each) for each in vectors])) for vectors in sums.totals()]
+        if way.may_flush and not way.is_emulated:
+            with k.when(would_flush(a.least.biased(), least.biased())):
+                for held, again in zip(rows, multiply(way.emulated, panel, lines, ahead, depth), strict=True):
+                    held.value = again
+        return [held.value for held in rows]
 
     for _ in block.passes():
         b = block.b.transposed
@@ -91,11 +101,8 @@ def dots_gemm(k: Builder, form: Form, tile: Dots, chip: Cpu) -> None:
                 )
                 ahead = k.select(depth > _PAGE_BYTES // form.b.dtype.size, _AHEAD_BYTES // form.b.dtype.size, ahead)
                 for row in k.range(0, block.rows, tile.rows):
-                    sums = RegisterTile(k, arithmetic, tile.rows, tile.vectors)
-                    sweep(depth, run, partial(step, sums, a.panel(row), lines, ahead))
-                    for down, vectors in enumerate(sums.totals()):
+                    for down, totals in enumerate(multiply(arithmetic, a.panel(row), lines, ahead, depth)):
                         place = block.sums + (row + down) * block.pitch + column
-                        totals = k.vector([_add_up(each) for each in vectors])
                         place.store(k.select(start == 0, totals, add(totals, place.load(tile.vectors))))
 
 

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from functools import partial
 
-from tilewright.builder import Builder, Value
+from tilewright.builder import Builder, Pointer, Value
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.blocks import CLOCK, Block, Blocking, automatic_splits
 from tilewright.kernels.cpu.microkernel import RegisterTile
 from tilewright.kernels.cpu.panels import PassingPanels, RightPanels, left_panels_for
 from tilewright.kernels.cpu.runs import prefetch_run, short_run_cycles, unrolled
+from tilewright.kernels.cpu.underflow import would_flush
 from tilewright.kernels.instance import Instance
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Cpu
@@ -91,6 +92,20 @@ def packed_gemm(k: Builder, form: Form, tile: Packed, chip: Cpu, is_deep: bool) 
     def turn(start: Value, depth: Value) -> None:
         stores = (start + depth >= block.depth) & block.is_whole
         only_turn, steps = stores & (start == 0), k.ceil_div(depth, arithmetic.depth)
+
+        def sweep_span(
+            panel: Pointer, strip: Pointer, row: Value, first: Value, columns: Value, way: Arithmetic
+        ) -> None:
+            for column in k.range(0, columns, width):
+                for down in range(tile.rows):
+                    prefetch_run(strip + down * block.pitch + column, width)
+                    with k.when(stores):
+                        prefetch_run(block.out.at(row + down, first + column), width)
+                sums = RegisterTile(k, way, tile.rows, tile.vectors, b.initial_sums(column))
+                step = partial(sums.add_outer_product, a.packer, panel, partial(b.row, column))
+                unrolled(steps, way.unroll, step, partial(fetch_next_panel, row, column))
+                sums.add_into(strip + column, block.pitch, is_first=start == 0)
+
         a.start_turn(block.a.starting_at(0, start), block.rows, depth)
         for first in k.range(0, block.columns, span):
             columns = k.minimum(span, block.columns - first)
@@ -98,15 +113,12 @@ def packed_gemm(k: Builder, form: Form, tile: Packed, chip: Cpu, is_deep: bool) 
             for row in k.range(0, block.rows, tile.rows):
                 # Sums that need no second turn all pass through the same few cache lines.
                 panel, strip = a.panel(row), block.sums + k.select(only_turn, 0, row * block.pitch + first)
-                for column in k.range(0, columns, width):
-                    for down in range(tile.rows):
-                        prefetch_run(strip + down * block.pitch + column, width)
-                        with k.when(stores):
-                            prefetch_run(block.out.at(row + down, first + column), width)
-                    sums = RegisterTile(k, arithmetic, tile.rows, tile.vectors, b.initial_sums(column))
-                    step = partial(sums.add_outer_product, a.packer, panel, partial(b.row, column))
-                    unrolled(steps, arithmetic.unroll, step, partial(fetch_next_panel, row, column))
-                    sums.add_into(strip + column, block.pitch, is_first=start == 0)
+                sweep = partial(sweep_span, panel, strip, row, first, columns)
+                if arithmetic.may_flush:
+                    is_tiny = would_flush(a.packer.least.biased(), b.packer.least.biased())
+                    k.branch(is_tiny, partial(sweep, arithmetic.emulated), partial(sweep, arithmetic))
+                else:
+                    sweep(arithmetic)
                 with k.when(stores):
                     block.store(strip, row, first, k.minimum(tile.rows, block.rows - row), columns)
 

@@ -8,6 +8,7 @@ from tilewright.arrays.dtypes import u8, u16
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.kernels.cpu.arithmetic import Words
 from tilewright.kernels.cpu.runs import CACHE_LINE, prefetch_run, sweep
+from tilewright.kernels.cpu.underflow import LeastExponent
 from tilewright.kernels.tensor import Index, Tensor
 
 _LINES_AT_ONCE = 8  # that a packer reads side by side: few enough for the hardware prefetcher to follow
@@ -21,6 +22,8 @@ def _padded(depth: int, words: Words) -> int:
 
 class PackedRows:
     """Up to `capacity` rows of `depth`, each contiguous. A microkernel reads them `height` at a time."""
+
+    least: LeastExponent  # of the last fill
 
     def __init__(self, k: Builder, name: str, words: Words, height: int, capacity: int, depth: int) -> None:
         self._k, self._words, self._height = k, words, height
@@ -36,11 +39,11 @@ class PackedRows:
         Where the copy is a large part of the work, `fetch_ahead` keeps more misses in flight.
         """
         k, words = self._k, self._words
-        width = words.lanes * words.depth
+        width, self.least = words.lanes * words.depth, LeastExponent(k, words, words.lanes)
 
         def copy(row: Value, first: Value, left: Value | None) -> None:
             run = source.read(k.minimum(row, rows - 1), first, width, words.value, left)
-            (self.panel(row) + first // words.depth).store(words.of(run))
+            (self.panel(row) + first // words.depth).store(self.least.watch(words.of(run)))
             if fetch_ahead:
                 source.at(k.minimum(row + _ROWS_AHEAD, rows - 1), first).prefetch(level=2)
 
@@ -50,6 +53,8 @@ class PackedRows:
 
 class PackedPanels:
     """Up to `capacity` rows of `depth`, in panels of `height` rows that hold one column of words after another."""
+
+    least: LeastExponent  # of the last fill
 
     def __init__(self, k: Builder, name: str, words: Words, height: int, capacity: int, depth: int) -> None:
         self._k, self._words, self._height = k, words, height
@@ -70,6 +75,7 @@ class PackedPanels:
         k, words, columns = self._k, self._words, source.transposed
         width = words.lanes if self._height % words.lanes == 0 else self._height
         steps, at_once = k.ceil_div(depth, words.depth), _LINES_AT_ONCE // words.depth
+        self.least = LeastExponent(k, words, width)
 
         def run_of_words(step: Value, row: Value, left: Value | None) -> Value:
             if words.depth == 1:
@@ -86,7 +92,7 @@ class PackedPanels:
             for step in k.range(start, k.minimum(start + at_once, steps)):
                 for more in range(0, self._height, width):
                     run = run_of_words(step, row + more, None if left is None else left - more)
-                    (self.panel(row) + step * self._height + more).store(run)
+                    (self.panel(row) + step * self._height + more).store(self.least.watch(run))
                 for place in range(words.depth) if fetch_ahead else ():
                     later = k.minimum(step * words.depth + place + _LINES_AT_ONCE, depth - 1)
                     prefetch_run(columns.at(later, row), self._height, level=2)
@@ -97,6 +103,7 @@ class PackedPanels:
     def _fill_by_transposing(self, source: Tensor, rows: Value, depth: Value) -> None:
         """Vectors are put together from 16-byte pieces of rows, so that no shuffle has to cross pieces."""
         k, lanes, side = self._k, self._words.lanes, 16 // self._words.dtype.size
+        self.least = LeastExponent(k, self._words, lanes)
         for row in k.range(0, k.ceil_div(rows, self._height) * self._height, lanes):
             lines = [source.starting_at(k.minimum(row + more, rows - 1), 0) for more in range(lanes)]
             target = self.panel(row - row % self._height) + row % self._height
@@ -111,7 +118,7 @@ class PackedPanels:
             pairs = zip(vectors[: side // 2], vectors[side // 2 :], strict=True)
             vectors = [_interleave(a, b, side, start) for a, b in pairs for start in (0, side // 2)]
         for step, vector in enumerate(vectors):
-            (target + (first // words.depth + step) * self._height).store(vector)
+            (target + (first // words.depth + step) * self._height).store(self.least.watch(vector))
 
 
 Packer: TypeAlias = PackedRows | PackedPanels

@@ -64,12 +64,12 @@ class RightPanels:
 
     def __init__(self, k: Builder, arithmetic: Arithmetic, width: int, span: int, depth: int, is_deep: bool) -> None:
         self._k, self._arithmetic, self._width, self._is_deep = k, arithmetic, width, is_deep
-        self._packer = PackedPanels(k, "b panels", arithmetic.right, width, span, depth)
+        self.packer = PackedPanels(k, "b panels", arithmetic.right, width, span, depth)
         self._initial = k.shared("initial sums", arithmetic.sums, span, align=CACHE_LINE)
 
     def fill(self, source: Tensor, columns: Value, depth: Value) -> None:
         k, arithmetic = self._k, self._arithmetic
-        self._packer.fill(source.transposed, columns, depth, fetch_ahead=self._is_deep)
+        self.packer.fill(source.transposed, columns, depth, fetch_ahead=self._is_deep)
         if not arithmetic.left.flipped:
             return
         shift, zero = k.constant(arithmetic.left.flipped, arithmetic.left.dtype), k.constant(0, arithmetic.sums)
@@ -84,7 +84,7 @@ class RightPanels:
         return self._vectors(self._initial + column) if self._arithmetic.left.flipped else []
 
     def row(self, column: Value, step: Value) -> list[Value]:
-        start = self._packer.panel(column) + step * self._width
+        start = self.packer.panel(column) + step * self._width
         if self._is_deep and self._width * start.dtype.size >= 2 * CACHE_LINE:
             prefetch_run(start + _AHEAD_BYTES // start.dtype.size, self._width)
         return self._vectors(start)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from tilewright.arrays.dtypes import DType, bf16, i8, i16
+from tilewright.arrays.dtypes import DType, bf16, f32, i8, i16
 from tilewright.builder import Value
 from tilewright.builder.values import add, llvm_type
 
@@ -25,6 +25,12 @@ class DotInstruction:
         if self.accumulates:
             return sums.like(k.call(self.intrinsic, sums.ir.type, [sums.ir, *factors]))
         return add(sums, sums.like(k.call(self.intrinsic, sums.ir.type, factors)))
+
+
+def multiply_add_keeping_subnormals(left: Value, right: Value, sums: Value) -> Value:
+    """What vdpbf16ps does, in its order, but for the flushing."""
+    sums = sums.k.fma((left & 0xFFFF_0000).bitcast(f32), (right & 0xFFFF_0000).bitcast(f32), sums)
+    return sums.k.fma((left << 16).bitcast(f32), (right << 16).bitcast(f32), sums)
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
