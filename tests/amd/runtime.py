@@ -32,6 +32,9 @@ SIGNATURES = {  # as in hip_runtime_api.h
     "hipGetLastError": (),
     "hipGetDeviceCount": (P,),
     "hipGetDevicePropertiesR0600": (P, c_int),
+    "hipDeviceGetAttribute": (P, c_int, c_int),
+    "hipMalloc": (P, c_size_t),
+    "hipFree": (P,),
     "hipGetDevice": (P,),
     "hipSetDevice": (c_int,),
     "hipThreadExchangeStreamCaptureMode": (P,),
@@ -83,7 +86,7 @@ class Library:
             return ERRORS.hipErrorNoDevice
         runtime.calls.append(name)
         try:
-            status = runtime.refusals.pop(name, None) or getattr(runtime, name)(*arguments) or 0
+            status = runtime.refusals.get(name) or getattr(runtime, name)(*arguments) or 0
         except Exception as error:  # which cannot pass through C
             runtime.faults.append(error)
             status = ERRORS.hipErrorUnknown
@@ -119,7 +122,7 @@ class Runtime:
         self.architecture, self.units, self.version, self._simulator = architecture, units, 70_100_000, simulator
         self.calls, self.faults, self.refusals, self.last_error = [], [], {}, 0
         self.objects, self.memory, self.graphs, self.launched = {}, {}, {}, []
-        self.simulates = True
+        self.simulates = self.has_pools = True
         self.pending = None  # our own record of the launch to come, for the kernel's body and the extents of its arrays
         self._numbers, self._thread = itertools.count(0x1000, 16), threading.local()
 
@@ -167,6 +170,10 @@ class Runtime:
         for offset, text in ((_NAME, b"AMD stand-in\0"), (_ARCHITECTURE, self.architecture.encode() + b"\0")):
             ctypes.memmove(result + offset, text, len(text))
         _store(c_int, result + _UNITS, self.units)
+
+    def hipDeviceGetAttribute(self, result, attribute, device):
+        assert attribute == hip.hipDeviceAttribute_t.hipDeviceAttributeMemoryPoolsSupported
+        _store(c_int, result, self.has_pools)
 
     def hipGetDevice(self, result):
         _store(c_int, result, self.device)
@@ -240,6 +247,7 @@ class Runtime:
         self._set_up(stream)
 
     def hipMemPoolCreate(self, result, properties):
+        assert self.has_pools
         pinned, shared_as, on_device, device = (c_int * 4).from_address(properties)
         assert (pinned, shared_as, on_device, device) == (1, 0, 1, self.device)
         self._new(result, {})
@@ -251,12 +259,21 @@ class Runtime:
     def hipMallocFromPoolAsync(self, result, size, pool, stream):
         self._set_up(stream)
         assert self.objects[pool]["hipMemPoolReuseAllowInternalDependencies"] == 0
+        self.hipMalloc(result, size)
+
+    def hipMalloc(self, result, size):
+        self._set_up()
         block = np.full(size + 256, 0xFF, np.uint8)
         block = block[-block.ctypes.data % 256 :][:size]
         self.memory[block.ctypes.data] = block
         _store(P, result, block.ctypes.data)
 
+    def hipFree(self, block):
+        assert not self.graphs, "waiting for the device would break a capture"
+        del self.memory[block]
+
     def hipFreeAsync(self, block, stream):
+        assert self.has_pools
         self._set_up(stream)
         if any(graph.blocking for graph in self.graphs.values()):
             return ERRORS.hipErrorStreamCaptureUnsupported

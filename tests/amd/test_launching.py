@@ -57,7 +57,7 @@ def test_the_stand_in_has_the_signatures_that_the_bindings_declare(hip_library):
     from amd.runtime import SIGNATURES, hip
 
     declared = Path(hip.__file__).with_name("cyhip.pxd").read_text()
-    narrow = {"int": 4, "unsigned int": 4, "hipMemPoolAttr": 4, "unsigned char": 1}
+    narrow = {"int": 4, "unsigned int": 4, "hipMemPoolAttr": 4, "hipDeviceAttribute_t": 4, "unsigned char": 1}
     for name, types in SIGNATURES.items():
         (listed,) = re.findall(rf"cdef hipError_t {name.removesuffix('R0600')}\((.*?)\)", declared)
         sizes = [narrow.get(each.rpartition(" ")[0], 8) for each in listed.split(",") if each]
@@ -164,14 +164,38 @@ def test_a_failure_is_raised_and_leaves_nothing_behind(install, call, status, er
     with pytest.raises(error, match=message):
         Counter("hip:1")(STREAM)
     assert (runtime.last_error, runtime.mode, runtime.device) == (0, 0, 0)
+    runtime.refusals.clear()
     (counter := Counter("hip:1"))(STREAM)
     assert counter.value == 1
 
 
+@pytest.mark.parametrize("call", ["hipMallocFromPoolAsync", "hipModuleLoadData"])
+def test_a_full_card_takes_back_what_torch_keeps_idle(install, monkeypatch, call):
+    runtime = install()
+    runtime.refusals[call] = 2
+    monkeypatch.setattr(torch.cuda, "empty_cache", runtime.refusals.clear)
+    (counter := Counter())(STREAM)
+    assert (counter.value, runtime.last_error) == (1, 0)
+
+
+def test_streams_and_graphs_get_workspaces_on_a_card_without_pools(install):
+    runtime = install()
+    runtime.has_pools, counter = False, Counter()
+    for _ in range(2):
+        runtime.begin_capture(STREAM)
+        counter(STREAM)
+        (graph := runtime.end_capture(STREAM)).replay()
+        graph.destroy()
+    counter(STREAM)
+    Counter(size=1 << 20)(STREAM)
+    assert counter.value == 3
+    assert sorted(map(len, runtime.memory.values())) == [4096, 1 << 20]
+
+
 def test_what_cannot_run_is_refused_in_words(install):
     runtime = install("gfx1030")
-    runtime.version = 50_731_921
-    with pytest.raises(DriverError, match="too old: install ROCm 6"):
+    runtime.version = 60_140_093
+    with pytest.raises(DriverError, match=r"too old: install ROCm 6\.2"):
         running_target("hip")
     runtime.version = 60_342_134
     with pytest.raises(

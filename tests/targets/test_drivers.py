@@ -1,5 +1,6 @@
 """A driver or an extra that is missing, old or unusable: the error says what to do."""
 
+import itertools
 import os
 import sys
 from enum import IntEnum
@@ -12,7 +13,10 @@ import pytest
 from tilewright.targets import driver as drivers
 from tilewright.targets.amd import driver as hip
 from tilewright.targets.driver import DriverError
+from tilewright.targets.launch import Schedule
 from tilewright.targets.nvidia import driver as cuda
+from tilewright.targets.target import Chain
+from tilewright.targets.workspace import Workspaces
 
 from support import run_python
 
@@ -85,7 +89,7 @@ def test_a_missing_hip_runtime_is_named(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "rocm.bindings", SimpleNamespace(hip=None))
     monkeypatch.setitem(sys.modules, "rocm.bindings.util", SimpleNamespace(paths=paths))
     monkeypatch.setattr(hip, "runtimes_in_process", list)
-    with pytest.raises(DriverError, match=r"no HIP runtime was found: install ROCm 6\.0"):
+    with pytest.raises(DriverError, match=r"no HIP runtime was found: install ROCm 6\.2"):
         load_hip()
 
 
@@ -101,6 +105,104 @@ def test_a_forked_child_is_refused_only_a_driver_that_its_parent_started(monkeyp
     fork()
     with pytest.raises(DriverError, match=r"was forked from one that had started the GPU's driver: .* 'spawn'"):
         api()
+
+
+PRIMARY, GREEN, OTHER_GREEN, FOREIGN = 0x100, 0x200, 0x300, 0x400
+
+
+@pytest.fixture
+def contexts(bindings, monkeypatch):
+    """The thread's stack of them. Their default streams all have one id, and each allocation is a new address."""
+    stack, addresses = [PRIMARY], itertools.count(1 << 20, 1 << 20)
+    monkeypatch.setattr(cuda, "api", lambda: bindings)
+    for name in ("cuMemsetD8Async", "cuMemPoolSetAttribute", "cuMemFree", "cuStreamSynchronize"):
+        getattr(bindings, name).return_value = (0,)
+    for name in ("cuCtxGetDevice", "cuStreamIsCapturing", "cuStreamGetId", "cuThreadExchangeStreamCaptureMode"):
+        getattr(bindings, name).return_value = (0, 0)
+    bindings.cuMemPoolCreate.return_value = (0, "pool")
+    bindings.cuCtxGetCurrent = lambda: (0, stack[-1])
+    bindings.cuCtxPushCurrent, bindings.cuCtxPopCurrent = lambda context: (stack.append(context),), stack.pop
+    bindings.cuStreamGetGreenCtx = lambda stream: (0, stack[-1] * (stack[-1] in (GREEN, OTHER_GREEN)))
+    bindings.cuMemAlloc.side_effect = bindings.cuMemAllocFromPoolAsync.side_effect = lambda *_: (0, next(addresses))
+    return stack
+
+
+def test_each_green_context_runs_its_own_launches_on_its_own_workspace(contexts):
+    workspaces, launches = Workspaces(cuda.CudaDriver(PRIMARY, 0, has_pools=True)), []
+    chain = Chain(*[lambda values, stream: launches.append((contexts[-1], values))] * 2)
+    for contexts[0] in (GREEN, OTHER_GREEN, PRIMARY, GREEN, FOREIGN, 0):
+        workspaces.run(Schedule((), 64, 4), chain, (), 0)
+    assert [context for context, _ in launches] == [GREEN, OTHER_GREEN, PRIMARY, GREEN, PRIMARY, PRIMARY]
+    assert len(set(launches)) == len({memory for _, memory in launches}) == 3
+
+
+def test_without_pools_memory_is_freed_once_its_stream_is_done(contexts, bindings):
+    driver = cuda.CudaDriver(PRIMARY, 0, has_pools=False)
+    driver.free(driver.allocate(64, 7), 7)
+    assert [name for name, *_ in bindings.method_calls[1:]] == ["cuMemAlloc", "cuStreamSynchronize", "cuMemFree"]
+
+
+@pytest.mark.gpu
+def test_a_split_product_runs_while_torchs_idle_cache_holds_the_card():
+    printed = run_python("""if True:
+        import torch, tilewright as tw
+        a, out = torch.ones(1024, 8192, device="cuda").half(), torch.empty(1024, 1024, device="cuda")
+        plan = tw.plan(a, a.T, out=out, split_k=32)
+        torch.cuda.empty_cache()
+        idle = []
+        while (free := torch.cuda.mem_get_info()[0]) > 48 << 20:
+            idle.append(torch.empty(max(free // 2, 20 << 20), dtype=torch.uint8, device="cuda"))
+        del idle
+        print(bool((plan(a, a.T, out=out).cpu() == 8192).all()))
+    """)
+    assert printed.split() == ["True"]
+
+
+@pytest.mark.gpu
+def test_products_run_without_memory_pools():
+    printed = run_python("""if True:
+        import torch, tilewright as tw
+        from tilewright.targets import running_target
+        running_target("cuda").driver.has_pools = False
+        a, graph = torch.ones(1024, 8192, device="cuda").half(), torch.cuda.CUDAGraph()
+        results = [tw.matmul(a, a.T, split_k=splits) for splits in (2, 32, 16)]
+        with torch.cuda.graph(graph):
+            results.append(tw.matmul(a, a.T, split_k=16))
+        graph.replay()
+        print(*[bool((each == 8192).all()) for each in results])
+    """)
+    assert printed.split() == ["True"] * 4
+
+
+@pytest.mark.gpu
+def test_two_green_contexts_split_products_at_once_on_their_default_streams():
+    printed = run_python("""if True:
+        import torch, tilewright as tw
+        from tilewright.targets import running_target
+        from tilewright.targets.nvidia.driver import api, check
+        cu, target = api(), running_target("cuda")
+        factors = [torch.full((256, 16384), level, device="cuda").half() for level in (1.0, 2.0)]
+        results = torch.full((2, 50, 256, 256), torch.nan, device="cuda")
+        torch.cuda.synchronize()
+        device = check(cu.cuDeviceGet(0))
+        whole = check(cu.cuDeviceGetDevResource(device, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
+        contexts, identities = [], set()
+        for share in check(cu.cuDevSmResourceSplitByCount(2, whole, 0, 32))[0]:
+            description = check(cu.cuDevResourceGenerateDesc([share], 1))
+            flags = cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+            green = check(cu.cuGreenCtxCreate(description, device, flags))
+            contexts.append(check(cu.cuCtxFromGreenCtx(green)))
+        for turn in range(50):
+            for context, a, outs in zip(contexts, factors, results, strict=True):
+                check(cu.cuCtxSetCurrent(context))
+                tw.matmul(a, a.T, out=outs[turn], split_k=16)
+                identities.add(target.driver.identity(0))
+        for context in (*contexts, target.context):
+            check(cu.cuCtxSetCurrent(context))
+            check(cu.cuCtxSynchronize())
+        print(len(identities), *[bool((outs == total).all()) for outs, total in zip(results, (16384, 65536))])
+    """)
+    assert printed.split() == ["2", "True", "True"]
 
 
 @pytest.mark.gpu

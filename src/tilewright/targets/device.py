@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.targets.arguments import Values
 from tilewright.targets.cache import Binary
-from tilewright.targets.driver import Driver
+from tilewright.targets.driver import Driver, reclaiming
 from tilewright.targets.launch import Kernel, Schedule
 from tilewright.targets.target import Chain, CompiledTarget
 from tilewright.targets.workspace import Workspaces
@@ -33,7 +33,7 @@ class GpuDevice(CompiledTarget):
             # Compiling sets off Python's collector, and what that frees may call the driver too.
             with self.driver.outside_capture():
                 binary = self.binary(kernel)
-                self._loaded[kernel] = self.load(kernel, binary), replace(binary, code=b"")
+                self._loaded[kernel] = reclaiming(lambda: self.load(kernel, binary)), replace(binary, code=b"")
         return self._loaded[kernel]
 
     def run_with_workspace(self, schedule: Schedule, chain: Chain, values: Values, stream: int) -> None:

@@ -2,12 +2,12 @@
 
 Launches on one stream run in order, so they can share a workspace. A captured graph may later be replayed on
 any stream, beside anything, so each stream of each capture gets a workspace that lives as long as its graph.
-Nothing here waits for the caller's work.
+Nothing here waits for the caller's work, except to give memory back on a device without pools.
 """
 
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -48,7 +48,7 @@ class _Workspace:
 class Workspaces:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._of_streams: dict[int, _Workspace] = {}
+        self._of_streams: dict[Hashable, _Workspace] = {}
         self._of_graphs: dict[tuple[int, int], _Workspace] = {}
         self._lock = threading.Lock()  # so that threads on one stream do not interleave their launches
 
@@ -103,7 +103,8 @@ class Workspaces:
         with self._driver.outside_capture():
             space = self._of_graphs.get((capture.number, stream))
             if space is None:
-                self._free_finished_graphs()
+                if self._driver.has_pools:  # else it would wait for the device, which breaks a capture
+                    self._free_finished_graphs()
                 gone = ctypes.c_bool()
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(gone))  # a graph can outlive the interpreter
                 self._driver.when_destroyed(capture.graph, _set_flag(), ctypes.addressof(gone))

@@ -9,9 +9,9 @@ from functools import cache, cached_property
 from typing import Any
 
 from tilewright.process import loaded_libraries
-from tilewright.targets.driver import POOL_BYTES, Capture, Driver, DriverError, Stream, started_once
+from tilewright.targets.driver import BROKEN_CAPTURE, POOL_BYTES, Capture, Driver, DriverError, Stream, started_once
 
-OLDEST_RUNTIME = 60_000_000  # HIP 6.0, whose layout of a device's properties the bindings have
+OLDEST_RUNTIME = 60_200_000  # before HIP 6.2, a graph's instances do not keep its user objects, and so its workspace
 _PER_THREAD_STREAM = 2  # a handle that stands for another stream in each thread
 
 
@@ -43,7 +43,7 @@ def _runtime() -> ctypes.CDLL:
     except OSError as error:
         if os.path.exists(path):
             raise DriverError(f"the HIP runtime could not be loaded: {error}") from error
-        raise DriverError("no HIP runtime was found: install ROCm 6.0 or later, or set ROCM_PATH") from error
+        raise DriverError("no HIP runtime was found: install ROCm 6.2 or later, or set ROCM_PATH") from error
     # The bindings have no setting for this. They search once, in their first call.
     paths.get_library_path = lambda name, *rest: os.fsencode(path) if name == "amdhip64" else search(name, *rest)
     try:
@@ -60,7 +60,7 @@ def api() -> Any:
     from rocm.bindings import hip
 
     if check(hip.hipRuntimeGetVersion()) < OLDEST_RUNTIME:
-        raise DriverError("the HIP runtime is too old: install ROCm 6.0 or later")
+        raise DriverError("the HIP runtime is too old: install ROCm 6.2 or later")
     if status := hip.hipInit(0)[0]:
         raise DriverError(
             f"the HIP runtime did not start ({status.name}): install the amdgpu driver, and check rocminfo"
@@ -102,6 +102,8 @@ class HipDriver(Driver):
         self._unfreed: dict[int, list[int]] = {}  # by stream
         # Older runtimes lack them, but reuse a handle only once its stream has finished.
         self._has_stream_ids = self._hip.has_symbol("hipStreamGetId")
+        pools = self._hip.hipDeviceAttribute_t.hipDeviceAttributeMemoryPoolsSupported
+        self.has_pools = bool(check(self._hip.hipDeviceGetAttribute(pools, index)))
         self._freeing = threading.Lock()
 
     def is_current(self) -> bool:
@@ -128,7 +130,7 @@ class HipDriver(Driver):
     def capture_on(self, stream: int) -> Capture | None:
         status, number, graph, _ = check(self._hip.hipStreamGetCaptureInfo_v2(stream, None))
         if status == self._hip.hipStreamCaptureStatus.hipStreamCaptureStatusInvalidated:  # which has no graph
-            raise DriverError("an earlier call has broken this stream's graph capture: end it, and begin again")
+            raise DriverError(BROKEN_CAPTURE)
         return Capture(number, graph) if status else None
 
     def identity(self, stream: int) -> int:
@@ -142,11 +144,17 @@ class HipDriver(Driver):
     def wait_for(self, stream: Stream) -> None:
         check(self._hip.hipStreamSynchronize(stream))
 
-    def allocate(self, size: int, stream: Stream) -> int:
-        return int(check(self._hip.hipMallocFromPoolAsync(size, self._pool, stream)))
+    def _allocate(self, size: int, stream: Stream) -> int:
+        hip = self._hip
+        return int(
+            check(hip.hipMallocFromPoolAsync(size, self._pool, stream) if self.has_pools else hip.hipMalloc(size))
+        )
 
     def free(self, block: int, stream: Stream) -> None:
         """While a blocking stream records a graph, HIP frees on no other. Such blocks go with the stream's next."""
+        if not self.has_pools:
+            check(self._hip.hipFree(block))  # which waits for the device
+            return None
         with self._freeing:
             blocks = [*self._unfreed.pop(identity := self.identity(stream), []), block]
             while blocks:

@@ -53,20 +53,21 @@ class NvidiaDevice(GpuDevice, NvidiaTarget):
         self.name, self.title, self.device = f"cuda:{index}", title, Device("cuda", index)
         self.context = check(cu.cuDevicePrimaryCtxRetain(handle))  # the one that torch, CuPy and JAX use
         self._graphs = Graphs(self.context) if is_recent else None
-        self.attach(CudaDriver(self.context, index))
+        self.attach(CudaDriver(self.context, index, has_pools=bool(attribute("MEMORY_POOLS_SUPPORTED"))))
 
     def load(self, kernel: Kernel, binary: Binary) -> Any:
         cu = api()
-        module = check(cu.cuModuleLoadData(binary.code + b"\0"))
-        function = check(cu.cuModuleGetFunction(module, kernel.name.encode()))
-        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        check(cu.cuFuncSetAttribute(function, limit, binary.shared_bytes))
+        with outside_capture(self.context):  # which outlives any green context, and shares its modules with them
+            module = check(cu.cuModuleLoadData(binary.code + b"\0"))
+            function = check(cu.cuModuleGetFunction(module, kernel.name.encode()))
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(cu.cuFuncSetAttribute(function, limit, binary.shared_bytes))
         return function
 
     def launcher(self, launch: Launch, slots: Sequence[str]) -> Launcher:
-        cu, context = api(), self.context
+        cu, driver = api(), self.driver
         _, function, binary, pack = self._node(launch, slots)
-        start, current, ours = cu.cuLaunchKernelEx, cu.cuCtxGetCurrent, int(context)
+        start, current, ours = cu.cuLaunchKernelEx, cu.cuCtxGetCurrent, int(self.context)
 
         # Neither of these is changed once made, so threads can share them.
         @lru_cache(REMEMBERED)
@@ -83,7 +84,7 @@ class NvidiaDevice(GpuDevice, NvidiaTarget):
             if int(current()[1] or 0) == ours:
                 outcome = start(configure(stream), function, parameters[0], 0)
             else:
-                with outside_capture(context):
+                with driver.outside_capture():
                     outcome = start(configure(stream), function, parameters[0], 0)
             if outcome[0]:
                 check(outcome)

@@ -1,13 +1,24 @@
 """The CUDA driver, through NVIDIA's bindings."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
-from tilewright.targets.driver import FORK_ADVICE, POOL_BYTES, Capture, Driver, DriverError, Stream, started_once
+from tilewright.targets.driver import (
+    BROKEN_CAPTURE,
+    FORK_ADVICE,
+    POOL_BYTES,
+    Capture,
+    Driver,
+    DriverError,
+    Stream,
+    started_once,
+)
 
 OLDEST_DRIVER = 12000  # the first with PTX 8.0
+_GREEN_DRIVER = 12040  # the first with green contexts
+_DEFAULT_STREAMS = (0, 1, 2)  # handles that stand for another stream in each context
 _INSTALL = "install one of version 525 or later"
 _ADVICE = {
     "CUDA_ERROR_NOT_INITIALIZED": f"if this process was forked, {FORK_ADVICE}",
@@ -75,35 +86,54 @@ def outside_capture(context: Any) -> Iterator[None]:
 
 
 class CudaDriver(Driver):
-    def __init__(self, context: Any, index: int) -> None:
-        self._cu, self._context, self._index = api(), context, index
+    """A green context is the primary one with a share of the SMs, and default streams of its own. It stays current."""
+
+    def __init__(self, context: Any, index: int, *, has_pools: bool) -> None:
+        self._cu, self._context, self._index, self.has_pools = api(), context, index, has_pools
+        self._knows_green = check(self._cu.cuDriverGetVersion()) >= _GREEN_DRIVER
 
     def is_current(self) -> bool:
-        return int(check(api().cuCtxGetCurrent())) == int(self._context)
+        current = int(check(api().cuCtxGetCurrent()))
+        if current in (0, int(self._context)):
+            return current != 0
+        return int(check(self._cu.cuCtxGetDevice())) == self._index and self._green_context() != 0
+
+    def _green_context(self) -> int:
+        """The one that is current, or 0."""
+        return int(check(self._cu.cuStreamGetGreenCtx(0))) if self._knows_green else 0
 
     def outside_capture(self) -> AbstractContextManager[None]:
-        return outside_capture(self._context)
+        return outside_capture(check(self._cu.cuCtxGetCurrent()) if self.is_current() else self._context)
 
     def capture_on(self, stream: int) -> Capture | None:
-        if not check(self._cu.cuStreamIsCapturing(stream)):  # which is several times quicker to ask
+        if not (status := check(self._cu.cuStreamIsCapturing(stream))):  # which is several times quicker to ask
             return None
+        if status == self._cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_INVALIDATED:  # which has no graph
+            raise DriverError(BROKEN_CAPTURE)
         _, number, graph = check(self._cu.cuStreamGetCaptureInfo(stream))[:3]
         return Capture(int(number), graph)
 
-    def identity(self, stream: int) -> int:
-        return int(check(self._cu.cuStreamGetId(stream)))  # handles are reused, but ids are not
+    def identity(self, stream: int) -> Hashable:
+        number = int(check(self._cu.cuStreamGetId(stream)))  # handles are reused, but ids are not
+        return (number, self._green_context()) if stream in _DEFAULT_STREAMS else number
 
     def new_stream(self) -> Stream:
-        return check(self._cu.cuStreamCreate(self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        with outside_capture(self._context):  # a green context's streams end with it
+            return check(self._cu.cuStreamCreate(self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     def wait_for(self, stream: Stream) -> None:
         check(self._cu.cuStreamSynchronize(stream))
 
-    def allocate(self, size: int, stream: Stream) -> int:
-        return int(check(self._cu.cuMemAllocFromPoolAsync(size, self._pool, stream)))
+    def _allocate(self, size: int, stream: Stream) -> int:
+        cu = self._cu
+        return int(
+            check(cu.cuMemAllocFromPoolAsync(size, self._pool, stream) if self.has_pools else cu.cuMemAlloc(size))
+        )
 
     def free(self, block: int, stream: Stream) -> None:
-        check(self._cu.cuMemFreeAsync(block, stream))
+        if not self.has_pools:
+            self.wait_for(stream)
+        check(self._cu.cuMemFreeAsync(block, stream) if self.has_pools else self._cu.cuMemFree(block))
 
     def clear(self, block: int, size: int, stream: Stream) -> None:
         check(self._cu.cuMemsetD8Async(block, 0, size, stream))
