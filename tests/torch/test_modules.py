@@ -1,6 +1,7 @@
 """The layers, and `accelerate`."""
 
 import pickle
+import runpy
 
 import pytest
 import torch
@@ -71,6 +72,7 @@ def test_a_traced_model_computes_on_new_inputs(capture):
     assert torch.equal(traced(*inputs), model(*inputs))
 
 
+@pytest.mark.filterwarnings("ignore:.*the subclass Doubling")
 def test_accelerate_changes_nothing_but_the_classes():
     class Doubling(nn.Linear):
         def forward(self, x):
@@ -116,3 +118,10 @@ def test_accelerate_takes_the_conv1d_of_transformers():
 def test_a_bad_call_says_what_is_wrong(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_an_older_torch_is_told_what_it_needs(monkeypatch):
+    path = tw.torch.__file__
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.7.1"))
+    with pytest.raises(ImportError, match=r"needs torch 2\.8 or later, not 2\.7\.1"):
+        runpy.run_path(path)

@@ -5,8 +5,14 @@ from importlib.util import find_spec
 if find_spec("torch") is None:
     raise ModuleNotFoundError("tw.torch needs the 'torch' extra: pip install torch", name="torch")
 
+import torch
+
+if torch.__version__ < "2.8.dev0":  # which compares as a version, not as text
+    raise ImportError(f"tw.torch needs torch 2.8 or later, not {torch.__version__}: pip install -U torch", name="torch")
+
+from tilewright.torch._accelerate import accelerate
 from tilewright.torch._interaction import dot_interaction
 from tilewright.torch._matmul import matmul
-from tilewright.torch._modules import DotInteraction, Linear, accelerate
+from tilewright.torch._modules import DotInteraction, Linear
 
 __all__ = ["DotInteraction", "Linear", "accelerate", "dot_interaction", "matmul"]

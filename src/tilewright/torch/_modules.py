@@ -1,7 +1,6 @@
-"""Layers, and putting them into a model that exists."""
+"""The layers."""
 
-import sys
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +8,6 @@ from torch import Tensor, nn
 from tilewright.torch._activations import code_of
 from tilewright.torch._interaction import checked_options, dot_interaction
 from tilewright.torch._matmul import linear
-
-_Model = TypeVar("_Model", bound=nn.Module)
 
 # torch.fx, which torchrec's pipelines use, records these as calls: its proxies cannot tell their types or devices.
 torch.fx.wrap("linear")
@@ -46,6 +43,26 @@ class Linear(nn.Linear):  # type: ignore[misc]
         return f"{super().extra_repr()}, activation={self.activation!r}"
 
 
+def bypass_fused_path(parent: nn.Module) -> None:
+    """In eval mode, torch's encoder layer hands its layers' weights to one operator instead of calling them."""
+    if isinstance(parent, nn.TransformerEncoderLayer):
+        parent.activation_relu_or_gelu = 0  # which nothing else reads
+
+
+@nn.modules.module.register_module_module_registration_hook  # type: ignore[untyped-decorator]
+def _on_adoption(parent: nn.Module, name: str, layer: nn.Module | None) -> None:
+    """Some parents take any `nn.Linear` to be linear."""
+    if not isinstance(layer, Linear):
+        return
+    bypass_fused_path(parent)
+    # peft's adapters add to their base layer's output, but for the one that adds to its weight.
+    if layer.activation and name == "base_layer" and type(parent).__name__ != "ParamWrapper":
+        raise TypeError(
+            f"an adapter's term would be added after this tw.torch.Linear's {layer.activation}: "
+            "make the activation a layer of its own, or name the weight in LoraConfig's target_parameters"
+        )
+
+
 class DotInteraction(nn.Module):  # type: ignore[misc]
     """DLRM's interaction of a dense [batch, dim] with a sparse [batch, features, dim], as `tw.dot_interaction` has it.
 
@@ -73,22 +90,3 @@ class DotInteraction(nn.Module):  # type: ignore[misc]
 
     def extra_repr(self) -> str:
         return f"order={self.order!r}, diagonal={self.diagonal}, pad_to={self.pad_to}"
-
-
-def accelerate(model: _Model) -> _Model:
-    """Make each `torch.nn.Linear` and each `Conv1D` of transformers in a model use our kernels, and return the model.
-
-    Only their class changes, so the state dict, tied weights, hooks and optimisers stay as they are.
-    Subclasses may compute something else, and are left alone.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    replacements: dict[type, type] = {nn.Linear: Linear}
-    if "transformers.pytorch_utils" in sys.modules:
-        from tilewright.torch._transformers import Conv1D
-
-        replacements[Conv1D.__bases__[0]] = Conv1D
-    for module in model.modules():
-        if type(module) in replacements:
-            module.__class__ = replacements[type(module)]
-    return model
