@@ -59,8 +59,8 @@ def test_llvm_emits_the_instructions_whose_layouts_we_hold(name):
     ("chip", "dtype", "math", "instruction"),
     [
         ("gfx908", "f64", "default", "fma_f64"),
-        ("gfx90a", "bf16", "default", "v_mfma_f32_16x16x16bf16_1k"),
-        ("gfx90a", "f16", "ieee", "v_mfma_f32_16x16x4f32"),  # which keeps subnormals
+        ("gfx90a", "bf16", "fast", "v_mfma_f32_16x16x16bf16_1k"),
+        ("gfx90a", "f16", "default", "v_mfma_f32_16x16x4f32"),  # which keeps subnormals
         ("gfx90a", "i8", "ieee", "v_mfma_i32_16x16x16i8"),
         ("gfx942", "f32", "tf32", "v_mfma_f32_16x16x8_xf32"),
         ("gfx950", "f32", "tf32", "v_mfma_f32_16x16x4_f32"),

@@ -180,7 +180,8 @@ def test_a_full_card_takes_back_what_torch_keeps_idle(install, monkeypatch, call
 
 def test_streams_and_graphs_get_workspaces_on_a_card_without_pools(install):
     runtime = install()
-    runtime.has_pools, counter = False, Counter()
+    runtime.has_pools = False
+    counter = Counter()
     for _ in range(2):
         runtime.begin_capture(STREAM)
         counter(STREAM)

@@ -71,6 +71,8 @@ def test_exp_over_its_whole_range(target, dtype, reach, relative):
     x = np.concatenate([np.linspace(-reach, reach, 4000), [-np.inf, -1e4, 1e4, np.nan]]).astype(dtype)
     with np.errstate(over="ignore"):
         expected = np.exp(x.astype(np.longdouble)).astype(dtype)
+    if target.startswith("sim") and dtype is np.float32:  # a GPU's exp2 takes x·log2(e) as it was rounded
+        relative += reach * 2.0**-24
     np.testing.assert_allclose(elementwise(target, functions.exp, x, dtype), expected, rtol=relative)
 
 

@@ -47,6 +47,8 @@ class Dots(Skinny):
         reducing = (4 * self.rows * self.vectors + 20) * max(ceil_div(problem.k, self._turn(problem, chip)), 1)
         loads = rows + 2 * self.vectors  # prefetches count
         step = max(rows * self.vectors * arithmetic.slots, loads, 8) / 2 + 0.1 * loads
+        if arithmetic.may_flush and (self.rows + 1) * self.vectors + 3 > chip.registers:
+            step *= 1.5  # watching b for tiny values takes two more registers, so sums are spilled
         cycles = tiles * (step * ceil_div(problem.k, run) + reducing)
         cycles += problem.m * problem.k * (2 / run if problem.form.a.column_stride == 1 else 2) + 300
         exposed = 1 if self.rows == 1 < problem.m else 0.5  # a one-row tile does not fetch b behind its work
