@@ -5,7 +5,7 @@ do it, since LLVM would call a run-time library that generated code is not linke
 """
 
 from tilewright.arrays.dtypes import DType, e2m1, e8m0, f16, f32, f64, i32, tf32, u8, u16, u32, u64
-from tilewright.builder import complex_numbers
+from tilewright.builder.complex_numbers import convert as convert_complex
 from tilewright.builder.values import KernelTypeError, Value, llvm_type
 
 _F32_MAGNITUDE = 0x7FFF_FFFF
@@ -15,7 +15,7 @@ _F32_NAN = 0x7FC0_0000
 
 def convert(value: Value, dtype: DType) -> Value:
     if value.dtype.is_complex or dtype.is_complex:
-        return complex_numbers.convert(value, dtype)
+        return convert_complex(value, dtype)
     if (native := value.k.machine.convert(value, dtype)) is not None:
         return native
     if value.dtype.is_narrow:

@@ -11,7 +11,8 @@ from typing import Generic, NamedTuple, TypeVar
 from llvmlite import ir
 
 from tilewright.arrays.dtypes import DType, boolean, f32, f64, i32, i64, u8, u32, u64
-from tilewright.builder import complex_numbers, conversions
+from tilewright.builder.complex_numbers import multiply_add
+from tilewright.builder.conversions import convert
 from tilewright.builder.machine import Machine
 from tilewright.builder.memory import Pointer, Space
 from tilewright.builder.values import (
@@ -211,10 +212,10 @@ class Builder:
         return Variable(initial)
 
     def convert(self, value: Value, dtype: DType) -> Value:
-        return conversions.convert(value, dtype)
+        return convert(value, dtype)
 
     def multiply_complex(self, a: Value, b: Value) -> Value:
-        return complex_numbers.multiply_add(a, b, None)
+        return multiply_add(a, b, None)
 
     def select(self, condition: Value, if_true: Operand, if_false: Operand) -> Value:
         if condition.dtype is not boolean:
@@ -243,7 +244,7 @@ class Builder:
         a, b, c = unify("fma", a, b, c)
         if a.dtype.is_integer:
             return add(multiply(a, b), c)
-        return complex_numbers.multiply_add(a, b, c) if a.dtype.is_complex else self.machine.multiply_add(a, b, c)
+        return multiply_add(a, b, c) if a.dtype.is_complex else self.machine.multiply_add(a, b, c)
 
     # Control flow
 

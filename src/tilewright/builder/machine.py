@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Literal, NoReturn
 from llvmlite import ir
 
 from tilewright.arrays.dtypes import DType, f16, f32
+from tilewright.builder.fragments import MatrixInstruction
 from tilewright.builder.memory import Pointer, Space
 from tilewright.builder.values import KernelTypeError, Value, llvm_type
 
 if TYPE_CHECKING:
     from tilewright.builder.core import Builder
-    from tilewright.builder.fragments import MatrixInstruction
 
 Coordinate = Literal["thread", "group", "groups", "cluster_rank"]
 PairOperation = Literal["add", "sub", "mul", "fma"]
