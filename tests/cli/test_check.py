@@ -61,6 +61,21 @@ def test_narrow_types_are_read_from_safetensors_and_named_for_npy():
     assert "--out-dtype" in run("check narrow.npz --dtype e4m3", 2).stderr
 
 
+def test_each_type_is_found_among_the_other_tensors_of_a_safetensors_file():
+    names = "float64 float32 float16 bfloat16 complex64 int8 int32"
+    names += " float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz"
+    values = {name: (normal((3, 5), f32) * 9).astype(name) for name in names.split()}
+    tensors = {name: torch.from_numpy(x.view(np.uint8)).view(getattr(torch, name)) for name, x in values.items()}
+    others = {"mask": torch.ones(7, dtype=torch.bool), "ids": torch.arange(3), "empty": torch.ones(0, 2)}
+    others["packed"] = torch.ones(3, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    save_file(tensors | others, "mixed.safetensors")
+    for name, x in values.items():
+        np.testing.assert_array_equal(files.load("mixed.safetensors", name), x, strict=True)
+    assert files.load("mixed.safetensors:empty", "").shape == (0, 2)
+    with pytest.raises(ValueError, match=r"cannot read mixed\.safetensors: the tensor .*bool"):
+        files.load("mixed.safetensors:mask", "")
+
+
 def test_e5m2_is_read_although_numpy_cannot_load_what_it_saved():
     a, b = factors(20, 30, 40, ml_dtypes.float8_e5m2)
     np.save("a", a)

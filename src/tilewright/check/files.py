@@ -1,7 +1,6 @@
 """Arrays in .npy, .npz and safetensors files. Nothing is ever unpickled."""
 
 import io
-import json
 import math
 import os
 import re
@@ -15,15 +14,11 @@ from tokenize import TokenError
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from tilewright.arrays.dtypes import RESULT_TYPES, DType, as_dtype
 
-_MAX_HEADER = 100_000_000  # bytes, as the safetensors format has it
 _LISTED = 8  # names in a message
-_SAFETENSORS_TYPES = {
-    **{name.upper(): name for name in ("f64", "f32", "f16", "bf16", "c64", "i8", "i32")},
-    **{f"F8_{name.upper()}": name for name in ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")},
-}
 # NumPy saves e5m2 under a type that it cannot load, and the other narrow types as raw bytes.
 _SAVED_E5M2, _RAW_BYTES = b"{'descr': '<f1'", b"{'descr': '|V1'"
 _START = 32  # bytes, within which a .npy file names its type
@@ -56,7 +51,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise ValueError(f"cannot read {path}: {error.strerror or error}") from error
     except (ValueError, TypeError, MemoryError, RuntimeError) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
-    except (EOFError, OverflowError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+    except (EOFError, OverflowError, SafetensorError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"cannot read {path}: it is damaged ({error})") from error
 
 
@@ -76,7 +71,8 @@ def _open(path: Path) -> _Readers:
         if members:
             return {member.removesuffix(".npy"): partial(_member, path, member) for member in members}
     elif start[8:9] == b"{":
-        return _safetensors(path, int.from_bytes(start[:8], "little"))
+        tensors = safe_open(path, "numpy")
+        return {name: partial(_tensor, path, tensors, name) for name in tensors.offset_keys()}
     raise ValueError("it is no .npy, .npz or safetensors file; pickles, torch.save's among them, are never loaded")
 
 
@@ -92,24 +88,20 @@ def _e5m2_codes(npy: bytes) -> Any:
     return np.lib.format.read_array(io.BytesIO(npy.replace(_SAVED_E5M2, _RAW_BYTES, 1)), allow_pickle=False)
 
 
-def _safetensors(path: Path, header_size: int) -> _Readers:
-    """Mapped here, because the format's own library gives NumPy neither bf16 nor fp8."""
-    if header_size > _MAX_HEADER:
-        raise ValueError(f"its header is longer than {_MAX_HEADER:,} bytes")
-    data = np.memmap(path, mode="r")[8:]
-    header, data = json.loads(bytes(data[:header_size])), data[header_size:]
+def _tensor(path: Path, file: safe_open, name: str) -> Any:
+    """The library cannot give NumPy fp8, so the bytes are mapped. The format puts tensors end to end, and last."""
+    names = file.offset_keys()
+    parts = [file.get_slice(each) for each in names[names.index(name) :]]
+    kind, shape = parts[0].get_dtype(), parts[0].get_shape()
+    dtype = as_dtype(kind.lower().removeprefix("f8_"), "the tensor", RESULT_TYPES)
+    sizes = [math.prod(part.get_shape()) * _bits(part.get_dtype()) // 8 for part in parts]
+    data = np.asarray(np.memmap(path, mode="r"))
+    return data[len(data) - sum(sizes) :][: sizes[0]].view(dtype.numpy).reshape(shape)
 
-    def tensor(entry: Any) -> Any:
-        match entry:
-            case {"dtype": str(kind), "shape": [*shape], "data_offsets": [int(start), int(end)]} if all(
-                isinstance(size, int) and size >= 0 for size in (*shape, start)
-            ):
-                dtype = as_dtype(_SAFETENSORS_TYPES.get(kind, kind), "the tensor", RESULT_TYPES)
-                if end <= len(data) and end - start == math.prod(shape) * dtype.size:
-                    return np.asarray(data[start:end]).view(dtype.numpy).reshape(shape)
-        raise ValueError("it is damaged or cut short: the header does not match the data")
 
-    return {name: partial(tensor, entry) for name, entry in header.items() if name != "__metadata__"}
+def _bits(kind: str) -> int:
+    """The first number in a type's name; BOOL has none."""
+    return int(found[0]) if (found := re.search(r"\d+", kind)) else 8
 
 
 def _typed(array: Any, dtype: DType | None) -> np.ndarray[Any, Any]:
