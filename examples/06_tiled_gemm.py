@@ -24,7 +24,7 @@ def tiled_gemm(rows=128, columns=64, depth=32, threads=256):
         down, across = divmod(k.group, (out.shape[1] + columns - 1) // columns)
         top, left = down * rows, across * columns
 
-        # The waves stand two abreast. A chip with wider waves has fewer, and each takes more rows.
+        # The waves stand in two columns. A chip with wider waves has fewer, and each takes more rows.
         wave_rows, wave_columns = rows // (k.threads // k.wave_size // 2), columns // 2
         wave_top, wave_left = k.wave // 2 * wave_rows, k.wave % 2 * wave_columns
         a_part, b_part, sums = k.fragments(a.dtype, wave_rows, wave_columns, depth)

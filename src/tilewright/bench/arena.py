@@ -15,7 +15,7 @@ from tilewright.arrays.view import span
 from tilewright.bench import memory
 from tilewright.bench.cpu import CpuRig
 from tilewright.bench.cuda import CudaRig
-from tilewright.bench.operands import Contender, Operands
+from tilewright.bench.operands import Contender, OperandSet
 from tilewright.bench.rig import Rig
 from tilewright.bench.timing import Timer
 
@@ -40,7 +40,7 @@ class Arena:
         if isinstance(self.rig, CudaRig):
             self.rig.wait()
 
-    def timers(self, contenders: Sequence[Contender], sets: Sequence[Operands]) -> list[Timer]:
+    def timers(self, contenders: Sequence[Contender], sets: Sequence[OperandSet]) -> list[Timer]:
         if isinstance(self.rig, CudaRig) and not self.graphs:
             return self.rig.eager_timers(contenders, sets)
         return self.rig.timers(contenders, sets)
@@ -72,7 +72,7 @@ def arena_for(array: Any, *, graphs: bool) -> Iterator[Arena]:
             yield Arena(rig, lambda tensor: tensor.detach().resolve_conj(), graphs=graphs)
 
 
-class Twin:
+class Replica:
     """New memory for an array of the rig's, with its shape, strides and alignment: a kernel may count on all three."""
 
     def __init__(self, original: Any, rig: Rig) -> None:

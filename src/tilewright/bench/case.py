@@ -113,7 +113,7 @@ class Case:
 
     @property
     def storage(self) -> dict[str, Storage]:
-        """By the names in `Operands`."""
+        """By the names in `OperandSet`."""
 
         def matrix(dtype: DType, rows: int, columns: int, leading: int | None, order: str) -> Storage:
             lines, length = (rows, columns) if order == "N" else (columns, rows)

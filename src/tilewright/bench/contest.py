@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from tilewright.arrays.dtypes import as_dtype, promote
 from tilewright.arrays.scaled import ScaledArray
 from tilewright.bench import memory
-from tilewright.bench.arena import Arena, Twin
+from tilewright.bench.arena import Arena, Replica
 from tilewright.bench.case import Case
 from tilewright.bench.cuda import CudaRig
 from tilewright.bench.operands import Contender, Terms
@@ -30,7 +30,7 @@ class Contest:
         self._arena = arena
         self._arrays = arrays = [converted(each, arena.adopt) for each in (a, b, out)]
         parts = [(each.data, each.scale) if isinstance(each, ScaledArray) else (each,) for each in arrays]
-        size = sum(Twin.size_of(array) for part in parts for array in part)
+        size = sum(Replica.size_of(array) for part in parts for array in part)
         self._set_count = arena.rig.set_count(size)
         if (needed := (self._set_count + memory.HEADROOM) * size) > (free := arena.rig.free_bytes()):
             raise MemoryError(f"copies of the arrays need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free")

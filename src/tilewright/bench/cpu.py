@@ -14,7 +14,7 @@ import numpy as np
 from tilewright.arrays.dtypes import DType, accumulator_for, i8
 from tilewright.bench import peers
 from tilewright.bench.case import Case
-from tilewright.bench.operands import Call, Contender, Operands
+from tilewright.bench.operands import Call, Contender, OperandSet
 from tilewright.bench.rig import Rig
 from tilewright.bench.timing import Timer
 from tilewright.products.matmul import get_num_threads
@@ -80,7 +80,7 @@ class CpuRig(Rig):
             found["torch f32"] = peers.on_tensors(peers.torch_through_f32)
         return found
 
-    def timers(self, contenders: Sequence[Contender], sets: Sequence[Operands]) -> list[Timer]:
+    def timers(self, contenders: Sequence[Contender], sets: Sequence[OperandSet]) -> list[Timer]:
         calls = [contender(sets[0]) for contender in contenders]
         for call in calls:
             call()

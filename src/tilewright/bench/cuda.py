@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.arrays.dtypes import DType, i8
 from tilewright.bench import fused, peers
 from tilewright.bench.case import Case
-from tilewright.bench.operands import Call, Contender, Operands
+from tilewright.bench.operands import Call, Contender, OperandSet
 from tilewright.bench.rig import Rig
 from tilewright.bench.sensors import Conditions, nvidia_sensor
 from tilewright.bench.timing import Timer
@@ -85,14 +85,14 @@ class CudaRig(Rig):
             found = fused.torch_peers(case.op, compiled=case.group == "fused")
         return {name: peers.in_mode(math, peer) for name, peer in found.items()}
 
-    def timers(self, contenders: Sequence[Contender], sets: Sequence[Operands]) -> list[Timer]:
+    def timers(self, contenders: Sequence[Contender], sets: Sequence[OperandSet]) -> list[Timer]:
         """Every graph holds the same number of laps through the sets: enough for the fastest contender."""
         laps = [[contender(operands) for operands in sets] for contender in contenders]
         timers = [self._timer(lap) for lap in laps]
         count = ceil(_REPLAY_SECONDS / min(timer.run(1) for timer in timers))
         return timers if count == 1 else [self._timer(lap * count) for lap in laps]
 
-    def eager_timers(self, contenders: Sequence[Contender], sets: Sequence[Operands]) -> list[Timer]:
+    def eager_timers(self, contenders: Sequence[Contender], sets: Sequence[OperandSet]) -> list[Timer]:
         """For calls that a graph may not hold. The host's time counts wherever the GPU has to wait for it."""
 
         def timer(lap: Sequence[Call]) -> Timer:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.bench import peers
-from tilewright.bench.operands import Call, Contender, Operands
+from tilewright.bench.operands import Call, Contender, OperandSet
 from tilewright.fusion.fused import fuse
 
 _CHECKED_ROWS = 1024  # at a time
@@ -22,7 +22,7 @@ def our_swiglu(**options: Any) -> Contender:
     return lambda x: partial(fused, x.a, x.b, x.up)
 
 
-def swiglu_fault(x: Operands, result: Any) -> str | None:
+def swiglu_fault(x: OperandSet, result: Any) -> str | None:
     """Against f64, allowing a few roundings of f32 sums for each root of K, and one of the result."""
     import torch
 
@@ -56,7 +56,7 @@ def _compiled(function: Callable[..., Any]) -> Any:
     return torch.compile(function, dynamic=False)
 
 
-def _on_three(function: Callable[..., Any], x: Operands) -> Call:
+def _on_three(function: Callable[..., Any], x: OperandSet) -> Call:
     return partial(function, x.a, x.b, x.bias if x.up is None else x.up)
 
 

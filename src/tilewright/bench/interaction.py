@@ -12,7 +12,7 @@ from tilewright.arrays.dtypes import accumulator_for
 from tilewright.arrays.view import CPU
 from tilewright.bench import memory, peers
 from tilewright.bench.case import Case, Storage
-from tilewright.bench.operands import Call, Contender, Operands
+from tilewright.bench.operands import Call, Contender, OperandSet
 from tilewright.bench.ours import forced_options
 from tilewright.bench.results import Result, UnmeasuredError, attempt
 from tilewright.bench.rig import Rig
@@ -104,7 +104,7 @@ def _square(x: Any) -> Any:
 def _peer(case: Case, rig: Rig) -> tuple[str, Contender]:
     """As DLRM spells it, but into arrays made beforehand. Backward takes one bmm, where autograd takes two."""
 
-    def contender(x: Operands) -> Call:
+    def contender(x: OperandSet) -> Call:
         library, (rows, columns), square = memory.library(x.a), _indices(case.m, x.a), _square(x.a)
 
         def forward() -> None:
@@ -123,7 +123,7 @@ def _peer(case: Case, rig: Rig) -> tuple[str, Contender]:
     return ("torch", peers.on_tensors(contender)) if rig.has_torch else ("NumPy", contender)
 
 
-def _judge(case: Case, x: Operands) -> tuple[float, int]:
+def _judge(case: Case, x: OperandSet) -> tuple[float, int]:
     """rocWMMA's error, and the number of elements that are wrong.
 
     Its limit of ten epsilons suits its own whole numbers, and fails right f32 sums of random ones. So an element may
@@ -141,7 +141,7 @@ def _judge(case: Case, x: Operands) -> tuple[float, int]:
     return float(np.max(errors)), wrong
 
 
-def _beside_references(case: Case, x: Operands) -> Iterator[tuple[Any, Any, Any]]:
+def _beside_references(case: Case, x: OperandSet) -> Iterator[tuple[Any, Any, Any]]:
     """Parts of the results in f64, what they should be, and the summed magnitudes of their terms; None for a copy."""
     (rows, columns), step = _indices(case.m, x.a), max(_CHECKED_ELEMENTS // (case.m * max(case.m, case.k)), 1)
 

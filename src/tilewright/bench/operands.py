@@ -29,7 +29,7 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Operands:
+class OperandSet:
     a: Any
     b: Any
     out: Any
@@ -41,7 +41,7 @@ class Operands:
     terms: Terms = Terms()
     memory: Mapping[str, Any] = field(default_factory=dict)  # the flat array that each was cut from
 
-    def map(self, convert: Callable[[Any], Any]) -> "Operands":
+    def map(self, convert: Callable[[Any], Any]) -> "OperandSet":
         return replace(self, **{name: convert(each) for name in _ARRAYS if (each := getattr(self, name)) is not None})
 
     @property
@@ -71,4 +71,4 @@ class Operands:
 
 
 Call: TypeAlias = Callable[[], object]
-Contender: TypeAlias = Callable[[Operands], Call]  # what it does before it returns the call is not timed
+Contender: TypeAlias = Callable[[OperandSet], Call]  # what it does before it returns the call is not timed

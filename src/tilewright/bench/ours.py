@@ -9,7 +9,7 @@ from tilewright import blas
 from tilewright.arrays.dtypes import accumulator_for
 from tilewright.bench import memory
 from tilewright.bench.case import Case
-from tilewright.bench.operands import Call, Contender, Operands
+from tilewright.bench.operands import Call, Contender, OperandSet
 from tilewright.bench.rig import Rig
 from tilewright.blas.planning import index_of
 from tilewright.planning.options import Options
@@ -32,13 +32,13 @@ def through_blas(case: Case, rig: Rig, options: Options) -> Contender:
     compute = type_name(accumulator_for(storage["a"].dtype, storage["b"].dtype))
     choice = ("solution_index", index_of(options.instance)) if options.instance else ()
 
-    def matrices(x: Operands, name: str) -> tuple[object, ...]:
+    def matrices(x: OperandSet, name: str) -> tuple[object, ...]:
         stored = storage[name]
         if terms.pointer_arrays:
             return memory.addresses(getattr(x, name)), type_name(stored.dtype), stored.leading
         return x.memory[name], type_name(stored.dtype), stored.leading, stored.step
 
-    def contender(x: Operands) -> Call:
+    def contender(x: OperandSet) -> Call:
         factors, d = (*matrices(x, "b"), *matrices(x, "a")), matrices(x, "out")
         c = matrices(x, "c") if terms.beta and not terms.in_place else d
         head = (handle, trans_a, trans_b, case.n, case.m, case.k, terms.alpha)

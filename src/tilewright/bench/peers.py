@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.scaled import WHOLE, Block
 from tilewright.bench import memory
-from tilewright.bench.operands import Call, Contender, Operands
+from tilewright.bench.operands import Call, Contender, OperandSet
 
 _NUMPY_ACTIVATIONS: dict[str, Callable[[Any], object]] = {
     "relu": lambda z: np.maximum(z, 0, out=z),
@@ -21,7 +21,7 @@ _NUMPY_ACTIVATIONS: dict[str, Callable[[Any], object]] = {
 _numpy_copy = partial(np.copyto, casting="unsafe")
 
 
-def numpy_matmul(x: Operands) -> Call:
+def numpy_matmul(x: OperandSet) -> Call:
     terms = x.terms
     if not x.epilogue(x.c) and not any(terms.conjugated) and _is_uniform(x):
         return partial(np.matmul, x.a, x.b, out=x.out)
@@ -47,7 +47,7 @@ def numpy_matmul(x: Operands) -> Call:
     return call
 
 
-def torch_matmul(x: Operands) -> Call:
+def torch_matmul(x: OperandSet) -> Call:
     """One call of the BLAS behind torch takes all that it can, and eager operations do the rest."""
     import torch
 
@@ -74,25 +74,25 @@ def torch_matmul(x: Operands) -> Call:
     return lambda: [step() for step in steps]
 
 
-def _is_uniform(x: Operands) -> bool:
+def _is_uniform(x: OperandSet) -> bool:
     """Whether the matrices are of one type, and have no scales."""
     return not any(x.terms.blocks) and len({each.dtype for each in (x.a, x.b, x.c, x.out) if each is not None}) == 1
 
 
-def eager_bias_gelu(x: Operands) -> Call:
+def eager_bias_gelu(x: OperandSet) -> Call:
     import torch
 
     gelu = torch.ops.aten.gelu_.default
     return lambda: gelu(torch.addmm(x.bias, x.a, x.b, out=x.out), approximate="tanh")
 
 
-def cublaslt_bias_gelu(x: Operands) -> Call:
+def cublaslt_bias_gelu(x: OperandSet) -> Call:
     import torch
 
     return partial(torch._addmm_activation, x.bias, x.a, x.b, use_gelu=True, out=x.out)
 
 
-def scaled_mm(x: Operands, *, fast: bool) -> Call:
+def scaled_mm(x: OperandSet, *, fast: bool) -> Call:
     import torch
 
     _refuse(x, *("bias",) if x.bias is None or x.bias.ndim == 1 else ())
@@ -102,14 +102,14 @@ def scaled_mm(x: Operands, *, fast: bool) -> Call:
     return partial(torch._scaled_mm, x.a, x.b, *scales, **options, out=x.out)
 
 
-def int_mm(x: Operands) -> Call:
+def int_mm(x: OperandSet) -> Call:
     import torch
 
     _refuse(x)
     return partial(torch._int_mm, x.a, x.b, out=x.out)
 
 
-def _refuse(x: Operands, *apart_from: str) -> None:
+def _refuse(x: OperandSet, *apart_from: str) -> None:
     if extras := [name for name in x.epilogue(x.c) if name not in apart_from]:
         raise ValueError(f"it takes no {extras[0]}")
 
@@ -131,21 +131,21 @@ def in_mode(math: str, peer: Contender) -> Contender:
     return (lambda x: partial(relaxed, peer(x))) if precision else peer
 
 
-def numpy_through_f32(x: Operands) -> Call:
+def numpy_through_f32(x: OperandSet) -> Call:
     wide = x.map(lambda array: array.astype(np.float32))
     return _through(x, wide, numpy_matmul, _numpy_copy)
 
 
-def torch_through_f32(x: Operands) -> Call:
+def torch_through_f32(x: OperandSet) -> Call:
     return _through(x, x.map(lambda array: array.float()), torch_matmul, type(x.a).copy_)
 
 
-def torch_through_bf16(x: Operands) -> Call:
+def torch_through_bf16(x: OperandSet) -> Call:
     """For fp8, which bf16 holds exactly, and whose result is usually bf16 already."""
     return _through(x, replace(x, a=x.a.bfloat16(), b=x.b.bfloat16()), torch_matmul, type(x.a).copy_)
 
 
-def _through(narrow: Operands, wide: Operands, peer: Contender, copy: Callable[[Any, Any], object]) -> Call:
+def _through(narrow: OperandSet, wide: OperandSet, peer: Contender, copy: Callable[[Any, Any], object]) -> Call:
     """Cast, scale, multiply and cast back. Scales are spread over their blocks beforehand."""
     multiply = peer(replace(wide, a_scale=None, b_scale=None, terms=replace(wide.terms, blocks=(None, None))))
     inputs = [(wide.a, narrow.a), (wide.b, narrow.b), (wide.addend, narrow.addend)]

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from tilewright.arrays.dtypes import DType
 from tilewright.bench.case import Case
-from tilewright.bench.operands import Contender, Operands
+from tilewright.bench.operands import Contender, OperandSet
 from tilewright.bench.timing import Timer
 from tilewright.targets.target import Target
 
@@ -48,5 +48,5 @@ class Rig(ABC):
         """The most direct first. Those for 8-bit types may refuse a layout or a size when they are called."""
 
     @abstractmethod
-    def timers(self, contenders: Sequence[Contender], sets: Sequence[Operands]) -> list[Timer]:
+    def timers(self, contenders: Sequence[Contender], sets: Sequence[OperandSet]) -> list[Timer]:
         """One for each contender, warmed up, and all on the same terms."""

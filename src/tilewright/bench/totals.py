@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tilewright.bench.logs.reading import Entry, Log
+from tilewright.bench.logs.reading import Log, LogEntry
 from tilewright.bench.results import Result
 
 
@@ -24,7 +24,7 @@ def seconds_saved(result: Result, count: int) -> float | None:
     return count * (result.race.rival_seconds - result.race.seconds) if result.race else None
 
 
-def totals(log: Log, results: Mapping[Entry, Result]) -> list[Total]:
+def totals(log: Log, results: Mapping[LogEntry, Result]) -> list[Total]:
     """For each file, and for all together if there are several."""
     workloads = [(name, counts) for name, counts in log.counts.items() if counts]
     if len(workloads) > 1:
@@ -32,7 +32,7 @@ def totals(log: Log, results: Mapping[Entry, Result]) -> list[Total]:
     return [_total(name, counts, results) for name, counts in workloads]
 
 
-def _total(name: str, counts: Mapping[Entry, int], results: Mapping[Entry, Result]) -> Total:
+def _total(name: str, counts: Mapping[LogEntry, int], results: Mapping[LogEntry, Result]) -> Total:
     races = [(counts[entry], each.race) for entry, each in results.items() if each.race and entry in counts]
     ours = sum(count * race.seconds for count, race in races)
     peers = sum(count * race.rival_seconds for count, race in races)

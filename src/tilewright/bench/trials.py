@@ -9,8 +9,8 @@ import numpy as np
 
 from tilewright.arrays.dtypes import ARRAY_TYPES, DType, as_dtype, e2m1x2
 from tilewright.arrays.scaled import ScaledArray
-from tilewright.bench.arena import Arena, Twin
-from tilewright.bench.operands import Contender, Operands
+from tilewright.bench.arena import Arena, Replica
+from tilewright.bench.operands import Contender, OperandSet
 from tilewright.check import Verdict, verify
 from tilewright.check.judging import verify_whole_numbers
 from tilewright.products.quantize import Quantized
@@ -40,21 +40,21 @@ def converted(operand: Any, convert: Callable[[Any], Any]) -> Any:
     return convert(operand)
 
 
-class _Factor:
-    """A twin of `a` or `b`, which may have scales."""
+class _FactorReplica:
+    """A replica of `a` or `b`, which may have scales."""
 
     def __init__(self, original: Any, arena: Arena, seed: int) -> None:
-        self._twins, self._seed = list[Twin](), seed
+        self._replicas, self._seed = list[Replica](), seed
 
-        def twin(array: Any) -> Any:
-            self._twins.append(Twin(array, arena.rig))
-            return self._twins[-1].array
+        def replicate(array: Any) -> Any:
+            self._replicas.append(Replica(array, arena.rig))
+            return self._replicas[-1].array
 
-        self.value = converted(original, twin)
-        self._types = original.encoding[:2] if isinstance(original, ScaledArray) else (self._twins[0].dtype,)
+        self.value = converted(original, replicate)
+        self._types = original.encoding[:2] if isinstance(original, ScaledArray) else (self._replicas[0].dtype,)
 
     def fill(self, data: Data) -> None:
-        codes, *scales = self._twins
+        codes, *scales = self._replicas
         if data == "the given data":
             codes.restore()
         else:
@@ -83,9 +83,9 @@ class Stand:
     """One set of arrays for a kernel to work on. The user's own are never handed over."""
 
     def __init__(self, arena: Arena, a: Any, b: Any, out: Any) -> None:
-        self._arena, self._factors = arena, (_Factor(a, arena, seed=1), _Factor(b, arena, seed=2))
-        self._out = Twin(out, arena.rig)
-        self.operands = Operands(self._factors[0].value, self._factors[1].value, self._out.array)
+        self._arena, self._factors = arena, (_FactorReplica(a, arena, seed=1), _FactorReplica(b, arena, seed=2))
+        self._out = Replica(out, arena.rig)
+        self.operands = OperandSet(self._factors[0].value, self._factors[1].value, self._out.array)
         self.fill("the given data")
 
     def fill(self, data: Data) -> None:

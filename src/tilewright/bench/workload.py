@@ -11,7 +11,7 @@ from tilewright import check
 from tilewright.arrays.view import CPU
 from tilewright.bench import fused, memory
 from tilewright.bench.case import Case, Storage
-from tilewright.bench.operands import Call, Contender, Operands
+from tilewright.bench.operands import Call, Contender, OperandSet
 from tilewright.bench.ours import forced_options, through_blas
 from tilewright.bench.results import UnmeasuredError
 from tilewright.bench.rig import Rig
@@ -75,7 +75,7 @@ class Workload:
         if self.case.op == "swiglu":
             return fused.our_swiglu(**forced)
 
-        def contender(x: Operands) -> Call:
+        def contender(x: OperandSet) -> Call:
             a, b = x.factors()
             return partial(matmul, a, b, out=x.out, **x.epilogue(x.addend), **forced)
 
@@ -104,7 +104,7 @@ class Workload:
         timers, seconds = self.rig.timers((*checked, *beside), self.sets), self.rig.block_seconds
         return [_PacedTimer(**vars(each), seconds=seconds) for each in timers] if seconds else timers
 
-    def compute(self, contender: Contender) -> Operands:
+    def compute(self, contender: Contender) -> OperandSet:
         """One call, into a result that is poisoned wherever the call must not read it."""
         x = self.sets[0]
         memory.as_bytes(x.memory["out"])[...] = memory.POISON
@@ -113,7 +113,7 @@ class Workload:
         contender(x)()
         return x
 
-    def judge(self, x: Operands) -> None:
+    def judge(self, x: OperandSet) -> None:
         """Raises unless what `compute` gave is right. It may spoil the result."""
         if not (verdict := check.verify(*x.factors(), x.out, math=self.math, **x.epilogue(x.c))):
             raise UnmeasuredError("wrong", str(verdict))
@@ -128,7 +128,7 @@ def too_large(held: int, needed: int, free: int) -> UnmeasuredError:
     return UnmeasuredError("skipped", f"too large: {sizes}")
 
 
-def _allocate(case: Case, rig: Rig, count: int | None, fill: Fill) -> list[Operands]:
+def _allocate(case: Case, rig: Rig, count: int | None, fill: Fill) -> list[OperandSet]:
     """One allocation for each operand, cut into sets that are each aligned like a fresh one."""
     storage, terms = case.storage, case.terms
     steps = {name: round_up(each.elements or 1, rig.alignment // each.dtype.size) for name, each in storage.items()}
@@ -142,10 +142,12 @@ def _allocate(case: Case, rig: Rig, count: int | None, fill: Fill) -> list[Opera
     flats = {name: rig.random(count * step, storage[name].dtype) for name, step in steps.items()}
     contents = {name: content for name, each in storage.items() if (content := fill(name, each)) is not None}
 
-    def operands(index: int) -> Operands:
+    def operands(index: int) -> OperandSet:
         parts = {name: flats[name][index * step : (index + 1) * step] for name, step in steps.items()}
         for name, content in contents.items():
             memory.write(parts[name], content)
-        return Operands(**{name: storage[name].carve(part) for name, part in parts.items()}, terms=terms, memory=parts)
+        return OperandSet(
+            **{name: storage[name].carve(part) for name, part in parts.items()}, terms=terms, memory=parts
+        )
 
     return [operands(index) for index in range(count)]

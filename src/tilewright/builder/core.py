@@ -97,7 +97,7 @@ class Builder:
         self.prologue = ir.IRBuilder(self.function.append_basic_block())
         self.ir = ir.IRBuilder(self.function.append_basic_block())
         self.argument_bytes = 0
-        self.resident_groups = 1  # the compiler rations registers so that this many groups fit on a unit
+        self.resident_groups = 1  # the compiler rations registers so that this many groups fit on an SM
         self.starts_early = False  # whether it waits for earlier kernels itself, and so may be launched sooner
         self._parameters: dict[str, Parameter] = {}
         self._shared_top = self._shared_peak = 0

@@ -146,5 +146,5 @@ class SwizzledMatrix(SharedMatrix):
         return replace(self, origin=self.origin.cast(u16), pitch=self.pitch // 2, start=self.start // 2)
 
 
-# How a block load deals an 8x8 block to the lanes and their pairs of registers: as it lies, and transposed.
+# How a block load distributes an 8x8 block over the lanes and their pairs of registers: as it lies, and transposed.
 _BLOCK_LAYOUTS = ((across(2, 4) + down(1, 2, 4), across(1)), (down(2, 4) + across(1, 2, 4), down(1)))

@@ -4,35 +4,35 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tilewright.check.spaces import Array, Space
+from tilewright.check.spaces import Array, ArraySpace
 
 
 @dataclass(frozen=True)
 class Activation:
-    function: Callable[[Space, Array], Array]
+    function: Callable[[ArraySpace, Array], Array]
     slope: float  # the steepest, so no error in the argument grows by more
     # What the function's own error is relative to. Not its value: 1 + erf and 1 + tanh cancel in the tail.
     error_scale: Callable[[Array], Array | float]
     limits: tuple[float, ...] = ()  # the finite values that it has at infinity
 
 
-def _relu(space: Space, x: Array) -> Array:
+def _relu(space: ArraySpace, x: Array) -> Array:
     return space.xp.clip(x, 0.0, None)
 
 
-def _sigmoid(space: Space, x: Array) -> Array:
+def _sigmoid(space: ArraySpace, x: Array) -> Array:
     return 1 / (1 + space.xp.exp(-x))
 
 
-def _silu(space: Space, x: Array) -> Array:
+def _silu(space: ArraySpace, x: Array) -> Array:
     return x * _sigmoid(space, x)
 
 
-def _gelu(space: Space, x: Array) -> Array:
+def _gelu(space: ArraySpace, x: Array) -> Array:
     return x / 2 * space.erfc(-x / math.sqrt(2))
 
 
-def _gelu_tanh(space: Space, x: Array) -> Array:
+def _gelu_tanh(space: ArraySpace, x: Array) -> Array:
     return x / 2 * (1 + space.xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 

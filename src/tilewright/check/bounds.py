@@ -15,7 +15,7 @@ _F64_EXPONENT = 0x7FF << 52
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Deviations:
     """For each of some elements, in f64."""
 
     got: Array
@@ -27,7 +27,7 @@ class Comparison:
     severity: Array
 
 
-def compare(claim: Claim, where: tuple[Any, ...], sums: Sums) -> Comparison:
+def compare(claim: Claim, where: tuple[Any, ...], sums: Sums) -> Deviations:
     """Hold `claim.result[where]` against the reference."""
     space, precision, activation = claim.space, claim.precision, claim.activation
     xp, out, got = space.xp, precision.out, claim.result[where]
@@ -64,7 +64,7 @@ def compare(claim: Claim, where: tuple[Any, ...], sums: Sums) -> Comparison:
     return replace(stored, allowed=xp.where(is_finite, stored.allowed, 0.0), severity=severity)
 
 
-def _exactly(claim: Claim, where: tuple[Any, ...], got: Array, total: Array) -> Comparison:
+def _exactly(claim: Claim, where: tuple[Any, ...], got: Array, total: Array) -> Deviations:
     """An i32 epilogue wraps, as the sums do."""
     space, expected = claim.space, int(claim.alpha.real) * claim.space.integers(total)
     for scale, addend in claim.addends:
@@ -73,19 +73,19 @@ def _exactly(claim: Claim, where: tuple[Any, ...], got: Array, total: Array) -> 
     if claim.activation:
         expected = claim.activation.function(space, expected)
     nothing = space.xp.zeros_like(got)
-    return Comparison(got, expected, nothing, nothing, 2 * abs(got - expected))
+    return Deviations(got, expected, nothing, nothing, 2 * abs(got - expected))
 
 
-def _rounded(xp: Any, got: Array, expected: Array, slack: Array, out: DType) -> Comparison:
+def _rounded(xp: Any, got: Array, expected: Array, slack: Array, out: DType) -> Deviations:
     store = _half_ulp(xp, abs(expected) + slack, out)
     explained = (got == expected) | (xp.isnan(got) & xp.isnan(expected))
     explained |= xp.isinf(got) & (xp.sign(got) * expected + slack >= out.largest + store)
     severity = (abs(got - expected) - store) / slack
     severity = xp.where(explained, -math.inf, xp.where(xp.isnan(severity), math.inf, severity))
-    return Comparison(got, expected, slack + store, slack, severity)
+    return Deviations(got, expected, slack + store, slack, severity)
 
 
-def _saturated(xp: Any, got: Array, expected: Array, slack: Array, out: DType) -> Comparison:
+def _saturated(xp: Any, got: Array, expected: Array, slack: Array, out: DType) -> Deviations:
     if not _has_nan(out):
         expected = xp.where(xp.isnan(expected), 0.0, expected)
     clipped = xp.clip(expected, -out.largest - out.is_integer, out.largest)
@@ -93,13 +93,13 @@ def _saturated(xp: Any, got: Array, expected: Array, slack: Array, out: DType) -
     return replace(stored, expected=clipped, severity=xp.where(xp.isinf(got), math.inf, stored.severity))
 
 
-def _in_parts(xp: Any, got: Array, expected: Array, slack: Array, part: DType) -> Comparison:
+def _in_parts(xp: Any, got: Array, expected: Array, slack: Array, part: DType) -> Deviations:
     """Which part of a complex product is Inf, and which NaN, depends on how it was multiplied out."""
     real, imag = _rounded(xp, got.real, expected.real, slack, part), _rounded(xp, got.imag, expected.imag, slack, part)
     severity = xp.maximum(real.severity, imag.severity)
     severity = xp.where(~xp.isfinite(expected) & ~xp.isfinite(got), -math.inf, severity)
     allowed = xp.where(real.severity > imag.severity, real.allowed, imag.allowed)
-    return Comparison(got, expected, allowed, slack, severity)
+    return Deviations(got, expected, allowed, slack, severity)
 
 
 def _has_nan(dtype: DType) -> bool:

@@ -10,9 +10,9 @@ import numpy as np
 from tilewright.arrays.dtypes import RESULT_TYPES, DType, as_dtype, bf16, c64, c128, f16, f32, f64, i32, i64
 from tilewright.arrays.scaled import ScaledArray
 from tilewright.check.activations import ACTIVATIONS, Activation
-from tilewright.check.precision import Precision, checked_mode
-from tilewright.check.spaces import NumPySpace, Space, dtype_of, space_for
-from tilewright.check.values import Factor, Values
+from tilewright.check.precision import ErrorModel, checked_mode
+from tilewright.check.spaces import ArraySpace, NumPySpace, dtype_of, space_for
+from tilewright.check.values import FactorValues, Values
 
 # Options of matmul that choose how and where it runs. Every choice is held to the same bounds.
 _IGNORED = frozenset({"split_k", "batch_invariant", "instance", "target", "stream", "out"})
@@ -24,14 +24,14 @@ _ADDEND_TYPES = (*RESULT_TYPES, i64)
 class Claim:
     """result = activation(alpha * a @ b + the scaled addends), on views that share one batch shape."""
 
-    space: Space
-    rows: Factor  # a, as [*batch, M, K]; K is 0 when alpha is
-    columns: Factor  # b, as [*batch, N, K]
+    space: ArraySpace
+    rows: FactorValues  # a, as [*batch, M, K]; K is 0 when alpha is
+    columns: FactorValues  # b, as [*batch, N, K]
     result: Values  # [*batch, M, N]
     alpha: complex
     addends: tuple[tuple[complex, Values], ...]  # (beta, c) and (1, bias) where they count, each like result
     activation: Activation | None
-    precision: Precision
+    precision: ErrorModel
     given_shape: tuple[int, ...]  # the result's, which lacks the dimension of a factor that is a vector
 
     @property
@@ -81,11 +81,11 @@ def read_claim(
     extras = {name: each for name, each in (("c", c), ("bias", bias)) if each is not None}
     arrays = [(name, each.data if isinstance(each, ScaledArray) else each) for name, each in (("a", a), ("b", b))]
     space = space_for([*arrays, ("result", result), *(pair for pair in extras.items() if not _is_number(pair[1]))])
-    a, b, result = Factor.of(space, a, "a"), Factor.of(space, b, "b"), space.adopt(result, "result")
+    a, b, result = FactorValues.of(space, a, "a"), FactorValues.of(space, b, "b"), space.adopt(result, "result")
     out = dtype_of(result, "result", RESULT_TYPES)
     if out_dtype is not None and (asked := as_dtype(out_dtype, "out_dtype", RESULT_TYPES)) is not out:
         raise TypeError(f"result holds {out} but out_dtype is {asked}: pass the result as it was stored")
-    precision = Precision.of(
+    precision = ErrorModel.of(
         a, b, out, math, None if accumulate is None else as_dtype(accumulate, "accumulate", _SUM_TYPES)
     )
 
@@ -112,7 +112,7 @@ def read_claim(
     )
 
 
-def _check_types(types: dict[str, DType], activation: str | None, precision: Precision) -> None:
+def _check_types(types: dict[str, DType], activation: str | None, precision: ErrorModel) -> None:
     out = precision.out
     if out is i32 and not precision.wraps:
         raise TypeError("result holds i32, which only a product of two plain int8 arrays gives")
@@ -145,7 +145,7 @@ def _scalar(given: Any, argument: str) -> complex:
     return number if number.imag else number.real
 
 
-def _addend(space: Space, given: Any, argument: str, shape: tuple[int, ...]) -> Values:
+def _addend(space: ArraySpace, given: Any, argument: str, shape: tuple[int, ...]) -> Values:
     if _is_number(given):
         array, dtype = space.widen(number := _scalar(given, argument)), _type_of(number)
     else:

@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from tilewright.check.blocks import Block
-from tilewright.check.spaces import Array, Space
+from tilewright.check.spaces import Array, ArraySpace
 from tilewright.integers import ceil_div
 
 LARGEST_TILE = 256
@@ -27,7 +27,7 @@ class ErrorMap:
         # The first wrong column of each row, from the last row up. Rows too far up to be in an edge tile share one.
         self.first_wrong_columns = np.full(LARGEST_TILE + 1, n)
 
-    def add(self, space: Space, block: Block, severity: Array) -> None:
+    def add(self, space: ArraySpace, block: Block, severity: Array) -> None:
         """The block's columns count in grains."""
         *batch, rows, columns = block
         first = np.ravel_multi_index([part.start for part in batch], self.batch_shape) if batch else 0
@@ -60,7 +60,7 @@ class ErrorMap:
         np.minimum.at(self.first_wrong_columns, from_the_end, grains * self.grain)
 
 
-def _pooled(space: Space, values: Array, axis: int, start: int, step: int) -> Array:
+def _pooled(space: ArraySpace, values: Array, axis: int, start: int, step: int) -> Array:
     """The largest in each cell along an axis. The values begin at `start`, which need not be a cell's edge."""
     if step == 1:
         return values

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.arrays.dtypes import DType
 from tilewright.check.claim import Claim
-from tilewright.check.precision import PROMOTION_DEPTH, Precision, roundoff
+from tilewright.check.precision import PROMOTION_DEPTH, ErrorModel, roundoff
 from tilewright.check.spaces import Array
 from tilewright.check.sums import Sums, in_any_order
 from tilewright.integers import next_power_of_two
@@ -89,7 +89,7 @@ def _reaches(terms: Array) -> Array:
     return _swing(terms[:, :whole].reshape(count, -1, PROMOTION_DEPTH)).sum(-1) + abs(terms[:, whole:]).sum(-1)
 
 
-def _summing(terms: Array, reach: Array, precision: Precision) -> Array:
+def _summing(terms: Array, reach: Array, precision: ErrorModel) -> Array:
     depth, half_ulp = terms.shape[-1], precision.rounding * reach
     measured = np.fmax(drift(terms, precision.sums), drift(terms[:, ::-1], precision.sums))
     measured *= precision.rounding / roundoff(precision.sums)  # the reference drifts too
@@ -113,7 +113,7 @@ def _coherence(terms: Array, width: Array) -> Array:
     return np.sqrt(np.bincount(first // bins.shape[-1], squares))
 
 
-def _shortening(a: Array, b: Array, precision: Precision) -> Array:
+def _shortening(a: Array, b: Array, precision: ErrorModel) -> Array:
     """What it costs to shorten either operand or both, by truncation or to nearest."""
     first_order = sum(
         np.fmax(*(abs(((x - shortened(x, precision.kept_bits, how)) * other).sum(-1)) for how in (np.trunc, np.rint)))

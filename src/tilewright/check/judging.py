@@ -9,11 +9,11 @@ import numpy.ma  # which np.median would import late, when no fork waits for it
 from numpy.random import default_rng
 
 from tilewright.check import projection
-from tilewright.check.bounds import Comparison
+from tilewright.check.bounds import Deviations
 from tilewright.check.claim import Claim, read_claim
 from tilewright.check.patterns import Evidence
-from tilewright.check.precision import Precision
-from tilewright.check.sample import Sample, affordable
+from tilewright.check.precision import ErrorModel
+from tilewright.check.sample import ElementSample, affordable
 from tilewright.check.spaces import Array
 from tilewright.check.sums import in_any_order
 from tilewright.check.survey import SUSPECTS, Survey, of_every_element
@@ -50,13 +50,13 @@ def verify_whole_numbers(a: Any, b: Any, result: Any, **options: Any) -> Verdict
     """As `verify`, for factors whose every partial sum is exact. Only the epilogue and the store may round."""
     claim = read_claim(a, b, result, **options)
     usual, is_plain = claim.precision, claim.alpha == 1 and not (claim.addends or claim.activation)
-    exact = Precision(usual.out, usual.sums, 0.0 if is_plain else usual.rounding, usual.underflow, usual.wraps)
+    exact = ErrorModel(usual.out, usual.sums, 0.0 if is_plain else usual.rounding, usual.underflow, usual.wraps)
     return _judge(replace(claim, precision=exact), exhaustive=False)
 
 
 class _Look(NamedTuple):
     positions: Array
-    found: Comparison
+    found: Deviations
 
     @property
     def wrong(self) -> dict[int, float]:
@@ -116,13 +116,13 @@ def _conclude(survey: Survey, *, is_projected: bool) -> Verdict:
 def _question(survey: Survey, *, thorough: bool) -> _Look:
     count = affordable(survey.claim, SUSPECTS, thorough=thorough)
     positions = np.array([position for _, position in survey.suspects[:count]])
-    return _Look(positions, Sample.of(survey.claim, positions).compared())
+    return _Look(positions, ElementSample.of(survey.claim, positions).compared())
 
 
 def _draw(claim: Claim) -> tuple[_Look, float]:
     """Elements at random, and how many times closer their bounds are than those of the survey."""
     size = math.prod(claim.shape)
-    sample = Sample.of(claim, default_rng(0).choice(size, min(size, affordable(claim, _DRAWN)), False))
+    sample = ElementSample.of(claim, default_rng(0).choice(size, min(size, affordable(claim, _DRAWN)), False))
     closer = sample.compared(sums := sample.sums(outliers=False))
     looser = sample.compared(in_any_order(sample.claim, sums.total, abs(np.multiply(*sample.factors)).sum(-1)))
     return _Look(sample.positions, closer), max(1.0, _typical(looser.slack / closer.slack))

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.arrays.dtypes import RESULT_TYPES, as_dtype, f32
 from tilewright.check.blocks import Block, blocks
 from tilewright.check.precision import checked_mode
-from tilewright.check.spaces import Array, Space, dtype_of, space_for
+from tilewright.check.spaces import Array, ArraySpace, dtype_of, space_for
 from tilewright.check.values import Values
 from tilewright.float_mode import in_ieee_mode
 
@@ -110,7 +110,7 @@ def _errors(reference: Values, result: Values, letter: str) -> Array:
     return np.where((difference <= _NEGLIGIBLE) & (size <= _NEGLIGIBLE), 0.0, difference / size)
 
 
-def _add(total: Array, block: Block, sizes: Array, letter: str, space: Space) -> None:
+def _add(total: Array, block: Block, sizes: Array, letter: str, space: ArraySpace) -> None:
     *batch, rows, columns = block
     if letter == "I":
         total[*batch, rows] += space.host(sizes.sum(-1))

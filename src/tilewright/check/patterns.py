@@ -8,12 +8,12 @@ from typing import Self
 import numpy as np
 
 from tilewright.arrays.dtypes import bf16, f16, f32, tf32
-from tilewright.check.bounds import Comparison, compare
+from tilewright.check.bounds import Deviations, compare
 from tilewright.check.claim import Claim
 from tilewright.check.error_map import LARGEST_TILE, ErrorMap
 from tilewright.check.honest import GROUP, drift, shortened
 from tilewright.check.precision import roundoff
-from tilewright.check.sample import Sample
+from tilewright.check.sample import ElementSample
 from tilewright.check.spaces import Array
 from tilewright.check.sums import Sums
 
@@ -29,22 +29,22 @@ class Evidence:
 
     error_map: ErrorMap
     wrong: int
-    examples: Sample  # of the wrong elements
-    transposed: dict[str, Sample]  # the same, had one of the matrices been
+    examples: ElementSample  # of the wrong elements
+    transposed: dict[str, ElementSample]  # the same, had one of the matrices been
     is_widespread: bool  # whether elements drawn at random are mostly off too
 
     @classmethod
     def of(cls, claim: Claim, positions: Array, error_map: ErrorMap, wrong: int, *, is_widespread: bool) -> Self:
-        examples, (m, n) = Sample.of(claim, positions), claim.shape[-2:]
+        examples, (m, n) = ElementSample.of(claim, positions), claim.shape[-2:]
         matrices, offsets = np.divmod(positions, m * n)
-        mirrored = Sample.of(claim, matrices * m * n + offsets % m * n + offsets // m)
+        mirrored = ElementSample.of(claim, matrices * m * n + offsets % m * n + offsets // m)
         transposed = {"the result was stored": mirrored.supposing(result=examples.claim.result)}
         if m == claim.depth:
             misread = replace(claim, rows=claim.rows.as_lines(claim.rows.shape, transposed=True))
-            transposed["a was read"] = Sample.of(misread, positions)
+            transposed["a was read"] = ElementSample.of(misread, positions)
         if n == claim.depth:
             misread = replace(claim, columns=claim.columns.as_lines(claim.columns.shape, transposed=True))
-            transposed["b was read"] = Sample.of(misread, positions)
+            transposed["b was read"] = ElementSample.of(misread, positions)
         return cls(error_map, wrong, examples, transposed, is_widespread)
 
     @property
@@ -56,10 +56,10 @@ class Evidence:
         return self.examples.sums()
 
     @cached_property
-    def found(self) -> Comparison:
+    def found(self) -> Deviations:
         return self.examples.compared(self.sums)
 
-    def fits(self, guess: Comparison, guesses: int = 1) -> bool:
+    def fits(self, guess: Deviations, guesses: int = 1) -> bool:
         """A guess counts for as much as its bounds are narrower than the errors that it explains."""
         allowed = np.maximum(guess.allowed, 0.5 * self.claim.precision.out.is_integer)
         luck = np.fmin(allowed / abs(self.found.got - self.found.expected), 1).prod()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tilewright.arrays.dtypes import DType, accumulator_for, f32, f64, i32
 from tilewright.check.spaces import Array
-from tilewright.check.values import Factor
+from tilewright.check.values import FactorValues
 
 MATH_MODES = ("default", "ieee", "tf32", "bf16", "fast")
 PROMOTION_DEPTH = 128  # of K, after which the sums of an fp8 matrix unit move into f32
@@ -36,7 +36,7 @@ def smallest_normal(dtype: DType) -> float:
 
 
 @dataclass(frozen=True)
-class Precision:
+class ErrorModel:
     out: DType
     sums: DType  # or the type of the epilogue, where the sums are integers
     rounding: float  # the relative error of one operation on sums
@@ -51,7 +51,7 @@ class Precision:
     on_fp8_units: bool = False
 
     @classmethod
-    def of(cls, a: Factor, b: Factor, out: DType, mode: str, accumulate: DType | None) -> "Precision":
+    def of(cls, a: FactorValues, b: FactorValues, out: DType, mode: str, accumulate: DType | None) -> "ErrorModel":
         standard, scales = accumulator_for(a.dtype, b.dtype), sum(each.scale is not None for each in (a, b))
         wraps = standard is i32 and not scales
         if standard is i32:

@@ -6,12 +6,12 @@ from typing import Any, Self
 import numpy as np
 
 from tilewright.arrays.dtypes import c128, f64
-from tilewright.check.bounds import Comparison, compare
+from tilewright.check.bounds import Deviations, compare
 from tilewright.check.claim import Claim
 from tilewright.check.honest import in_kernel_order
 from tilewright.check.spaces import Array, NumPySpace
 from tilewright.check.sums import Sums
-from tilewright.check.values import Factor, Values
+from tilewright.check.values import FactorValues, Values
 
 _HOST = NumPySpace()
 
@@ -23,7 +23,7 @@ def affordable(claim: Claim, wanted: int, *, thorough: bool = False) -> int:
 
 
 @dataclass(frozen=True)
-class Sample:
+class ElementSample:
     positions: Array  # in the flattened result
     claim: Claim  # about these alone: its result is [elements], and its factors are [elements, K]
 
@@ -38,8 +38,8 @@ class Sample:
         own = replace(
             claim,
             space=_HOST,
-            rows=Factor(a, a.array.shape),
-            columns=Factor(b, b.array.shape),
+            rows=FactorValues(a, a.array.shape),
+            columns=FactorValues(b, b.array.shape),
             result=on_host(claim.result[where]),
             addends=tuple((scale, on_host(addend[where])) for scale, addend in claim.addends),
         )
@@ -55,5 +55,5 @@ class Sample:
     def sums(self, *, outliers: bool = True) -> Sums:
         return in_kernel_order(self.claim, *self.factors, outliers=outliers)
 
-    def compared(self, sums: Sums | None = None) -> Comparison:
+    def compared(self, sums: Sums | None = None) -> Deviations:
         return compare(self.claim, (...,), sums or self.sums())

@@ -15,7 +15,7 @@ from tilewright.arrays.view import CPU, span
 Array: TypeAlias = Any  # of the space in use
 
 
-class Space(Protocol):
+class ArraySpace(Protocol):
     """`xp` serves all that NumPy and torch spell alike, and the methods serve the rest."""
 
     xp: Any
@@ -104,7 +104,7 @@ class TorchSpace:
         return list(x.ravel().topk(count).indices.tolist())
 
 
-def space_for(arrays: Iterable[tuple[str, Any]]) -> Space:
+def space_for(arrays: Iterable[tuple[str, Any]]) -> ArraySpace:
     """The space for these named arrays. A mixture of libraries or devices meets on the host."""
     devices = {each.device if isinstance(library_of(each, name), Torch) else None for name, each in arrays}
     return NumPySpace() if None in devices or len(devices) > 1 else TorchSpace(*devices)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tilewright.check.blocks import Block, blocks
-from tilewright.check.bounds import Comparison, compare
+from tilewright.check.bounds import Deviations, compare
 from tilewright.check.claim import Claim
 from tilewright.check.error_map import ErrorMap
 from tilewright.check.spaces import Array
@@ -32,7 +32,7 @@ class Survey:
             return 0.0
         return math.sqrt(self.squared_error / self.squared_size) if self.squared_size else math.inf
 
-    def examine(self, block: Block) -> Comparison:
+    def examine(self, block: Block) -> Deviations:
         """Recompute a block, count what is wrong in it, and keep its worst elements."""
         found = compare(self.claim, block, of_block(self.claim, block))
         self.wrong += int((found.severity > 1).sum())

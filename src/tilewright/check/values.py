@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.arrays.dtypes import FACTOR_TYPES, DType, e2m1, e2m1x2
 from tilewright.arrays.scaled import WHOLE, Block, ScaledArray
-from tilewright.check.spaces import Array, Space, dtype_of
+from tilewright.check.spaces import Array, ArraySpace, dtype_of
 
 _ENDLESS = 1 << 62  # the side of a block that covers a whole axis
 
@@ -22,12 +22,12 @@ class Values:
     It holds plain memory, since torch lacks many operations on fp8, and copies a lazy conjugate whole for others.
     """
 
-    space: Space
+    space: ArraySpace
     array: Array
     dtype: DType
 
     @classmethod
-    def of(cls, space: Space, array: Array, dtype: DType) -> Self:
+    def of(cls, space: ArraySpace, array: Array, dtype: DType) -> Self:
         if _is_coded(dtype):
             return cls(space, array.view(space.xp.uint8), dtype)
         if getattr(array, "is_conj", bool)():
@@ -57,7 +57,7 @@ def _is_coded(dtype: DType) -> bool:
 
 
 @dataclass(frozen=True)
-class Factor:
+class FactorValues:
     """The values of `a` or `b`, as given or as lines: [*batch, M or N, K]."""
 
     data: Values
@@ -67,7 +67,7 @@ class Factor:
     packing: Block = (1, 1)
 
     @classmethod
-    def of(cls, space: Space, given: Any, argument: str) -> Self:
+    def of(cls, space: ArraySpace, given: Any, argument: str) -> Self:
         if not isinstance(given, ScaledArray):
             array = space.adopt(given, argument)
             return cls(Values.of(space, array, dtype_of(array, argument, FACTOR_TYPES)), tuple(array.shape))

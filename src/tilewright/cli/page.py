@@ -4,12 +4,12 @@ from importlib.resources import files
 from typing import Any
 
 from tilewright.cli import charts, figures, tables
-from tilewright.cli.saved import ALL_INSTANCES, Run
+from tilewright.cli.saved import ALL_INSTANCES, SavedRun
 
 _MAX_ROWS = 2000
 
 
-def html(run: Run) -> str:
+def html(run: SavedRun) -> str:
     if run.command == ALL_INSTANCES:
         pick = next((row.seconds for row in run.results if row.picked), None)
         ratios = [(row.kernel, pick / row.seconds, row) for row in run.results if pick and row.seconds]
@@ -25,11 +25,11 @@ def html(run: Run) -> str:
     )
 
 
-def svg(run: Run) -> str:
+def svg(run: SavedRun) -> str:
     return _render("chart.svg", run, strips=charts.strips(run.groups, 130, 625))
 
 
-def _render(template: str, run: Run, **marks: Any) -> str:
+def _render(template: str, run: SavedRun, **marks: Any) -> str:
     import jinja2
 
     environment = jinja2.Environment(

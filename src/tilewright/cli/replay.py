@@ -11,7 +11,7 @@ from typer import Argument, Option, echo
 from tilewright.bench.ahead import compiling_ahead
 from tilewright.bench.devices import default_target, open_rig
 from tilewright.bench.logs import reading
-from tilewright.bench.logs.reading import Entry, Log
+from tilewright.bench.logs.reading import Log, LogEntry
 from tilewright.bench.measure import measure
 from tilewright.bench.results import Result
 from tilewright.bench.rig import Rig
@@ -62,7 +62,7 @@ def replay(
     deliver(_document(log, dict(zip(entries, results, strict=False)), rig), save, json)
 
 
-def _options(entry: Entry) -> Options:
+def _options(entry: LogEntry) -> Options:
     return Options(entry.call.math)
 
 
@@ -94,18 +94,18 @@ def _remarks(log: Log) -> list[str]:
     )
 
 
-def place(entry: Entry) -> dict[str, Any]:
+def place(entry: LogEntry) -> dict[str, Any]:
     return {"count": entry.count, "origin": entry.label, "file": entry.file, "line": entry.line}
 
 
-def _list_as_json(entries: Sequence[Entry]) -> None:
+def _list_as_json(entries: Sequence[LogEntry]) -> None:
     """One at a time, since the whole would not fit in the memory that reading takes."""
     for index, entry in enumerate(entries):
         sys.stdout.write(f"{',' if index else '['}\n{json_module.dumps(entry.call.record() | place(entry))}")
     print("\n]")
 
 
-def _document(log: Log, results: dict[Entry, Result], rig: Rig) -> dict[str, Any]:
+def _document(log: Log, results: dict[LogEntry, Result], rig: Rig) -> dict[str, Any]:
     rows = [
         records.result(result, entry.call)
         | place(entry)

@@ -19,7 +19,7 @@ def report(
     with reading_the_call():
         check_destinations(save, [file])
     try:
-        saved.Run.of(document := saved.load(file))
+        saved.SavedRun.of(document := saved.load(file))
     except OSError as error:
         fail(f"cannot read {file} ({error.strerror})", WRONG_CALL)
     except ValueError as error:

@@ -92,7 +92,7 @@ def grouped(rows: Iterable[Row]) -> list[Group]:
 
 
 @dataclass(frozen=True)
-class Run:
+class SavedRun:
     command: str
     machine: dict[str, str]
     results: list[Row]

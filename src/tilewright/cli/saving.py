@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from tilewright.bench.logs.flags import printable
 from tilewright.cli import page, records, tables
-from tilewright.cli.saved import Run
+from tilewright.cli.saved import SavedRun
 from tilewright.cli.terminal import FAULT, fail, finish
 from tilewright.targets.cache import write_atomically
 
@@ -43,8 +43,8 @@ def _as_text(cell: object) -> object:
 _WRITERS: dict[str, Callable[[dict[str, Any]], str]] = {
     ".json": lambda document: records.text(document) + "\n",
     ".csv": _as_csv,
-    ".html": lambda document: page.html(Run.of(document)),
-    ".svg": lambda document: page.svg(Run.of(document)),
+    ".html": lambda document: page.html(SavedRun.of(document)),
+    ".svg": lambda document: page.svg(SavedRun.of(document)),
 }
 
 
@@ -64,7 +64,7 @@ def check_destinations(paths: Sequence[Path] | None, inputs: Iterable[str | Path
 
 def deliver(document: dict[str, Any], paths: Sequence[Path] | None, json: bool) -> NoReturn:
     """Files come first, as the screen may be a pipe that has closed; and one that fails must not cost the rest."""
-    run, failures = Run.of(document), []
+    run, failures = SavedRun.of(document), []
     for path in paths or ():
         try:
             write_atomically(path.resolve(), _WRITERS[path.suffix.lower()](document).encode(errors="replace"))

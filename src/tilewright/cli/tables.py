@@ -7,10 +7,10 @@ from typing import TypeAlias
 from rich.text import Text
 
 from tilewright.bench.budgets.reading import Reading
-from tilewright.bench.logs.reading import Entry
+from tilewright.bench.logs.reading import LogEntry
 from tilewright.bench.totals import Total
 from tilewright.cli.figures import counted, duration, figure, standing
-from tilewright.cli.saved import ALL_INSTANCES, INTERACTION, Row, Run
+from tilewright.cli.saved import ALL_INSTANCES, INTERACTION, Row, SavedRun
 from tilewright.cli.terminal import console
 
 # Cells, or a line that stands by itself. A line's last cell runs on over any columns that it leaves empty.
@@ -84,13 +84,13 @@ def footer(rows: Iterable[Row], notes: Sequence[str]) -> None:
         screen.print("", *notes, sep="\n", soft_wrap=True)
 
 
-def show(run: Run) -> None:
+def show(run: SavedRun) -> None:
     header(run.machine)
     {"bench": _comparison, ALL_INSTANCES: _instances, INTERACTION: _interactions, "replay": _savings}[run.command](run)
     footer(run.results, run.notes)
 
 
-def _comparison(run: Run) -> None:
+def _comparison(run: SavedRun) -> None:
     def cells(row: Row) -> Line:
         return [*_named(row), row.kernel, *_speed(row), *_peer(row)] if row.speed_up else _unmeasured(row)
 
@@ -104,7 +104,7 @@ def _comparison(run: Run) -> None:
     _print((*_PROBLEM, "instance /split", *_SPEED, *_PEER), lines)
 
 
-def _instances(run: Run) -> None:
+def _instances(run: SavedRun) -> None:
     best = min((row.seconds for row in run.results if row.seconds), default=0)
 
     def cells(row: Row) -> Line:
@@ -116,7 +116,7 @@ def _instances(run: Run) -> None:
     _print(("instance /split", *_SPEED, ">estimate", ">of best", ""), map(cells, run.results))
 
 
-def _interactions(run: Run) -> None:
+def _interactions(run: SavedRun) -> None:
     def cells(row: Row) -> Line:
         error = "" if row.max_relative_error is None else f"{row.max_relative_error:.1e}"
         if not row.seconds:
@@ -130,7 +130,7 @@ def _interactions(run: Run) -> None:
     _print(headings, [*map(cells, run.results), *means])
 
 
-def _savings(run: Run) -> None:
+def _savings(run: SavedRun) -> None:
     def cells(row: Row) -> Line:
         problem, rest = [*row.words[:3], f"{row.count or 0:,}"], Text(f"{row.words[3]} {row.origin}".strip(), "dim")
         if not row.speed_up:
@@ -189,7 +189,7 @@ def budgets(readings: Sequence[Reading]) -> None:
     _print(("", ">measured", ">budget", "", ""), lines)
 
 
-def listing(entries: Sequence[Entry]) -> None:
+def listing(entries: Sequence[LogEntry]) -> None:
     """Without rich, which would take minutes over the longest."""
     calls = max(len("calls"), len(f"{max(each.count for each in entries):,}"))
     shapes = max(len(_PROBLEM[0]), max(len(each.call.shape) for each in entries))

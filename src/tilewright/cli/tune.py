@@ -18,7 +18,7 @@ from tilewright.planning.options import Options
 from tilewright.planning.tuning import TuningFileError, path_for, read_entries
 
 
-class _Job(NamedTuple):
+class _TuningJob(NamedTuple):
     case: Case
     options: Options
     call: LoggedCall | None = None
@@ -60,9 +60,9 @@ def tune(
         rig = open_rig(target)
         if log:
             calls = [each.call for each in log.heaviest_first()]
-            jobs = [_Job(call.case(), replace(options, math=call.math), call) for call in calls]
+            jobs = [_TuningJob(call.case(), replace(options, math=call.math), call) for call in calls]
         else:
-            jobs = [_Job(each, options) for each in flags.problems(case, suite, group, rig.target.device)]
+            jobs = [_TuningJob(each, options) for each in flags.problems(case, suite, group, rig.target.device)]
     machine, path = records.machine(rig), path_for(rig.target)
     try:
         read_entries(path)

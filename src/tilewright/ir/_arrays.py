@@ -12,7 +12,7 @@ from tilewright.builder import KernelTypeError
 from tilewright.builder.strided import Index, Strided
 from tilewright.ir._source import location
 from tilewright.ir._static import MAX_WIDTH, as_count, as_type, in_memory
-from tilewright.ir._trace import Trace
+from tilewright.ir._trace import KernelTrace
 from tilewright.ir._values import Operand, Value, multiple_of, operand, scalar
 
 Indices: TypeAlias = "Value | int | tuple[Value | int, ...]"
@@ -24,8 +24,8 @@ class Array:
     _readable: ClassVar[bool] = True
     _writable: ClassVar[bool] = True
 
-    def __init__(self, trace: Trace, memory: Strided) -> None:
-        self._block, self._memory = trace.block, memory
+    def __init__(self, trace: KernelTrace, memory: Strided) -> None:
+        self._scope, self._memory = trace.scope, memory
 
     @property
     def dtype(self) -> DType:
@@ -57,14 +57,14 @@ class Array:
         """A vector of `width` neighbours along the last axis."""
         width = as_count(width, "width", 1, MAX_WIDTH)
         loaded = self._memory.load(self._reach("reads", index, [width]), width)
-        return Value(self._block.trace, loaded.to(self.dtype))
+        return Value(self._scope.trace, loaded.to(self.dtype))
 
     def __getitem__(self, index: Indices) -> Value:
         return self.load(index)
 
     def __setitem__(self, index: Indices, value: Operand) -> None:
         """A vector goes to neighbours along the last axis."""
-        held = operand(self._block.trace, value, self.dtype)
+        held = operand(self._scope.trace, value, self.dtype)
         place = self._reach("writes", index, [held.width])
         if held.dtype is not self.dtype:
             raise KernelTypeError(
@@ -79,20 +79,20 @@ class Array:
         return f"<{self.ndim}-d {self.dtype} array '{self._memory.origin.name}'>"
 
     def _size(self, size: builder.Value) -> Value:
-        self._block.trace.admit(self._block, self)
-        value = Value(self._block.trace, size)
-        value._block = self._block  # it lives as long as the array does, wherever it is asked for
+        self._scope.trace.admit(self._scope, self)
+        value = Value(self._scope.trace, size)
+        value._scope = self._scope  # it lives as long as the array does, wherever it is asked for
         return value
 
     def _viewed(self, memory: Strided) -> Self:
         view = object.__new__(type(self))
-        view._block, view._memory = self._block, memory
+        view._scope, view._memory = self._scope, memory
         return view
 
     def _reach(self, verb: Literal["reads", "writes"], index: Indices, extent: Sequence[int]) -> list[Index]:
         """Vet an access to a block whose sides along the last axes are `extent`, and find where it starts."""
-        trace, name = self._block.trace, self._memory.origin.name
-        trace.admit(self._block, self)
+        trace, name = self._scope.trace, self._memory.origin.name
+        trace.admit(self._scope, self)
         if not (self._readable if verb == "reads" else self._writable):
             role = "write-only" if verb == "reads" else "read-only"
             raise KernelTypeError(f"'{name}' is {role}, but the kernel {verb} it: declare it as ir.InOut")
@@ -113,7 +113,7 @@ class Array:
             raise KernelTypeError(f"'{name}' cannot be sliced: {name}.load(index, width) reads neighbours")
         if isinstance(given, int) and given < 0 and not self._memory.is_checked:
             raise KernelTypeError(f"an index does not count from the end of '{name}': add {given} to its shape")
-        held = scalar(self._block.trace, given, f"an index of '{name}'", "int", "uint")
+        held = scalar(self._scope.trace, given, f"an index of '{name}'", "int", "uint")
         return Index(held.to(i32 if held.dtype is i32 or held.dtype.bits < 32 else i64), multiple_of(given))
 
 
@@ -122,24 +122,24 @@ def _listed(numbers: Sequence[builder.Value | int]) -> list[str | builder.Value]
     return ["[", *parts[1:], "]"]
 
 
-class Argument(Array):
+class ArrayArgument(Array):
     """An array that the launch supplies. `In[f16]` takes only that type, and plain `In` any."""
 
     def __class_getitem__(cls, dtype: object) -> Any:
         return Annotated[cls, as_type(dtype)]
 
 
-class In(Argument):
+class In(ArrayArgument):
     """A read-only array argument."""
 
     _writable = False
 
 
-class Out(Argument):
+class Out(ArrayArgument):
     """A write-only array argument."""
 
     _readable = False
 
 
-class InOut(Argument):
+class InOut(ArrayArgument):
     """An array argument that is both read and written."""

@@ -18,7 +18,7 @@ from tilewright.ir._arrays import Array, Indices
 from tilewright.ir._fragments import Fragment, make_fragments
 from tilewright.ir._parameters import MAX_SIZE, SHARED_BYTES
 from tilewright.ir._static import MAX_WIDTH, as_count, as_type, in_memory
-from tilewright.ir._trace import Trace
+from tilewright.ir._trace import KernelTrace
 from tilewright.ir._values import Operand, Value, Variable, multiple_of, operand, operands, scalar
 
 
@@ -33,7 +33,7 @@ class Builder:
     group: Value  # this workgroup's number in the launch
     groups: Value  # in the launch
 
-    def __init__(self, trace: Trace, thread: builder.Value) -> None:
+    def __init__(self, trace: KernelTrace, thread: builder.Value) -> None:
         k, size = trace.k, trace.k.machine.wave_size
         self._trace = trace
         self.threads, self.wave_size = trace.threads, size

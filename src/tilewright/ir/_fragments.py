@@ -14,7 +14,7 @@ from tilewright.ir import _arithmetic
 from tilewright.ir._arrays import Array, Indices
 from tilewright.ir._source import location
 from tilewright.ir._static import as_count
-from tilewright.ir._trace import Trace
+from tilewright.ir._trace import KernelTrace
 from tilewright.ir._values import Operand, Value, operand
 
 _FACTOR_TYPES = (f16, bf16, f32, f64, *BYTE_TYPES)
@@ -27,12 +27,12 @@ Role = Literal["a", "b", "sums"]
 class Fragment:
     """A matrix spread over the lanes of a wave, which must all use it together. It starts as zeros."""
 
-    __slots__ = ("_block", "_dtype", "_instruction", "_layout", "_role", "_shape", "_tiles")
+    __slots__ = ("_dtype", "_instruction", "_layout", "_role", "_scope", "_shape", "_tiles")
 
     def __init__(
-        self, trace: Trace, instruction: MatrixInstruction, role: Role, dtype: DType, shape: tuple[int, int]
+        self, trace: KernelTrace, instruction: MatrixInstruction, role: Role, dtype: DType, shape: tuple[int, int]
     ) -> None:
-        self._block, self._instruction, self._role = trace.block, instruction, role
+        self._scope, self._instruction, self._role = trace.scope, instruction, role
         self._dtype, self._shape = dtype, shape
         self._layout = {"a": instruction.a, "b": instruction.b, "sums": instruction.c}[role]
         zeros = trace.k.constant(0, self._held_type, len(self._layout.registers))
@@ -88,7 +88,7 @@ class Fragment:
         for factor, role in ((a, "a"), (b, "b")):
             if not isinstance(factor, Fragment) or factor._role != role:
                 raise KernelTypeError(f"mma takes the fragments a and b in that order, and got {factor!r} for {role}")
-            self._trace.admit(factor._block, factor)
+            self._trace.admit(factor._scope, factor)
         if not a._instruction == b._instruction == instruction:
             raise KernelTypeError(f"{a!r}, {b!r} and {self!r} come from k.fragments of different types")
         if (a.shape[0], b.shape[1]) != self.shape or a.shape[1] != b.shape[0]:
@@ -100,9 +100,9 @@ class Fragment:
         return f"<{self.shape[0]} x {self.shape[1]} {self.dtype} fragment {self._role}>"
 
     @property
-    def _trace(self) -> Trace:
-        self._block.trace.admit(self._block, self)
-        return self._block.trace
+    def _trace(self) -> KernelTrace:
+        self._scope.trace.admit(self._scope, self)
+        return self._scope.trace
 
     @property
     def _held_type(self) -> DType:
@@ -119,7 +119,7 @@ class Fragment:
     def _reach(self, verb: Literal["reads", "writes"], array: Array, corner: Indices) -> list[Index]:
         if not isinstance(array, Array) or array.ndim < 2 or array.dtype is boolean:
             raise KernelTypeError(f"a fragment lies in an array of numbers with two or more axes, not in {array!r}")
-        self._trace.admit(array._block, array)
+        self._trace.admit(array._scope, array)
         place, k = array._reach(verb, corner, self.shape), self._trace.k
         if k.machine.has_checks:
             for index in place:
@@ -132,7 +132,7 @@ class Fragment:
         return place
 
 
-def make_fragments(trace: Trace, dtype: DType, m: int, n: int, depth: int) -> tuple[Fragment, Fragment, Fragment]:
+def make_fragments(trace: KernelTrace, dtype: DType, m: int, n: int, depth: int) -> tuple[Fragment, Fragment, Fragment]:
     trace.require_waves("k.fragments")
     if dtype not in _FACTOR_TYPES:
         raise KernelTypeError(f"there are no fragments of {dtype}: use {', '.join(map(str, _FACTOR_TYPES))}")

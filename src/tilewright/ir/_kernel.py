@@ -12,8 +12,8 @@ from tilewright.arrays.libraries import LIBRARY_OF_TYPE, DLPack, Jax, Library, c
 from tilewright.arrays.view import CPU, Device, View
 from tilewright.builder import KernelTypeError
 from tilewright.integers import round_up
-from tilewright.ir._parameters import MAX_SIZE, SHARED_BYTES, ArrayParameter, Form, ScalarParameter, parameters_of
-from tilewright.ir._tracing import Traced, trace
+from tilewright.ir._parameters import MAX_SIZE, SHARED_BYTES, ArrayForm, ArrayParameter, ScalarParameter, parameters_of
+from tilewright.ir._tracing import TracedKernel, trace
 from tilewright.products.arguments import stream_for
 from tilewright.products.dispatch import MAX_SIGNATURES, Key, remember
 from tilewright.targets import assembling_target, find_target
@@ -33,7 +33,7 @@ class Compiled:
     target: str
     shared_bytes: int  # that a workgroup takes
 
-    def __init__(self, target: Target, traced: Traced) -> None:
+    def __init__(self, target: Target, traced: TracedKernel) -> None:
         self._target, self._traced = target, traced
         self.target, self.shared_bytes = target.name, traced.program.shared_bytes
 
@@ -160,7 +160,7 @@ class Kernel:
         launcher = target.launcher(Launch(traced, groups, arguments), slots)
         return _Call(target, launcher, library.current_stream(target.device))
 
-    def _specialised(self, target: Target, views: Sequence[View], shared_bytes: int) -> Traced:
+    def _specialised(self, target: Target, views: Sequence[View], shared_bytes: int) -> TracedKernel:
         forms = tuple(parameter.form(view) for (_, parameter), view in zip(self._arrays, views, strict=True))
         try:
             traced = self._traced(target, forms, round_up(shared_bytes, _SHARED_STEP))
@@ -173,7 +173,7 @@ class Kernel:
             raise ValueError(f"{self._function.__name__} has no use for shared_bytes: give k.shared a size of None")
         return traced
 
-    def _trace(self, target: Target, forms: tuple[Form, ...], spare_bytes: int) -> Traced:
+    def _trace(self, target: Target, forms: tuple[ArrayForm, ...], spare_bytes: int) -> TracedKernel:
         return trace(self._function, self._threads, self._parameters, forms, target, spare_bytes)
 
 

@@ -15,9 +15,9 @@ from tilewright.arrays.dtypes import DType, f32, f64, i32, i64, u32, u64
 from tilewright.arrays.view import View
 from tilewright.builder import KernelTypeError
 from tilewright.builder.strided import Strided
-from tilewright.ir._arrays import Argument, Array
+from tilewright.ir._arrays import Array, ArrayArgument
 from tilewright.ir._static import TYPES, in_memory
-from tilewright.ir._trace import Trace
+from tilewright.ir._trace import KernelTrace
 from tilewright.ir._values import Value
 from tilewright.targets import launch
 
@@ -28,7 +28,7 @@ _SCALAR_TYPES = (i32, i64, u32, u64, f32, f64)
 
 
 @dataclass(frozen=True)
-class Form:
+class ArrayForm:
     """All that a kernel is specialised on about an array. Its sizes and other strides come with each launch."""
 
     dtype: DType
@@ -40,14 +40,14 @@ class Form:
 @dataclass(frozen=True)
 class ArrayParameter:
     name: str
-    kind: type[Argument]
+    kind: type[ArrayArgument]
     dtype: DType | None  # if it takes only one
 
     @property
     def is_written(self) -> bool:
         return self.kind._writable
 
-    def form(self, view: View) -> Form:
+    def form(self, view: View) -> ArrayForm:
         if self.dtype is not None and in_memory(self.dtype) is not view.dtype:
             raise TypeError(f"{self.name} must be an array of {self.dtype}, not of {view.dtype}")
         if view.dtype not in map(in_memory, TYPES):
@@ -59,9 +59,9 @@ class ArrayParameter:
             raise ValueError(f"{self.name} has an axis of {max(shape)} elements, and sizes are i32: reshape it")
         contiguous = max((axis for axis, stride in enumerate(strides) if stride == 1), default=None)
         others = [stride for axis, stride in enumerate(strides) if axis != contiguous]
-        return Form(view.dtype, len(shape), contiguous, gcd(view.alignment // view.dtype.size, *others))
+        return ArrayForm(view.dtype, len(shape), contiguous, gcd(view.alignment // view.dtype.size, *others))
 
-    def declare(self, trace: Trace, form: Form) -> Array:
+    def declare(self, trace: KernelTrace, form: ArrayForm) -> Array:
         k, axes = trace.k, range(form.ndim)
         origin = k.pointer(self.name, form.dtype, writable=self.is_written)
         shape = tuple(k.argument(f"{self.name} size {axis}", i32) for axis in axes)
@@ -90,7 +90,7 @@ class ScalarParameter:
     name: str
     dtype: DType
 
-    def declare(self, trace: Trace) -> Value:
+    def declare(self, trace: KernelTrace) -> Value:
         return Value(trace, trace.k.argument(self.name, u32 if self.dtype.bits == 32 else u64).bitcast(self.dtype))
 
     def bits(self, given: Any) -> int:
@@ -140,7 +140,7 @@ def _evaluated(parameter: inspect.Parameter, function: Callable[..., object]) ->
 
 def _parameter(name: str, annotation: object) -> ArrayParameter | ScalarParameter:
     kind, dtype = get_args(annotation)[:2] if get_origin(annotation) is Annotated else (annotation, None)
-    if isinstance(kind, type) and issubclass(kind, Argument):
+    if isinstance(kind, type) and issubclass(kind, ArrayArgument):
         return ArrayParameter(name, kind, dtype if isinstance(dtype, DType) else None)
     if isinstance(kind, DType) and kind in _SCALAR_TYPES:
         return ScalarParameter(name, kind)

@@ -15,20 +15,20 @@ from tilewright.targets.chips import Chip, Gpu
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class Scope:
     """The kernel's body, or that of a branch or a loop. What is made in it ends with it."""
 
-    trace: Trace
+    trace: KernelTrace
     opener: str
 
 
-class Trace:
+class KernelTrace:
     def __init__(self, k: builder.Builder, chip: Chip, threads: int, spare_bytes: int) -> None:
         self._k, self._chip, self.threads = k, chip, threads
         self.is_gpu = isinstance(chip, Gpu)
         self.spare_bytes = spare_bytes  # to set aside for a shared array whose size comes with the launch
         self.has_dynamic_array = False
-        self._open = [Block(self, "kernel")]
+        self._open = [Scope(self, "kernel")]
         self._unopened: str | None = None
 
     @property
@@ -38,25 +38,25 @@ class Trace:
         return self._k
 
     @property
-    def block(self) -> Block:
+    def scope(self) -> Scope:
         return self._open[-1]
 
-    def admit(self, block: Block, what: object) -> None:
+    def admit(self, scope: Scope, what: object) -> None:
         """Refuse to use what some work-items may never have made."""
-        if block.trace is not self or not self._open:
+        if scope.trace is not self or not self._open:
             raise KernelTypeError(f"{what!r} belongs to another kernel, or to an earlier trace of this one")
-        if block not in self._open:
+        if scope not in self._open:
             raise KernelTypeError(
-                f"{what!r} was made in a {block.opener} block that has ended: "
+                f"{what!r} was made in a {scope.opener} block that has ended: "
                 "make a k.variable before the block, and set its .value inside"
             )
 
     @contextmanager
     def nested(self, opener: str) -> Iterator[None]:
-        block = Block(self, opener)
-        self._open.append(block)
+        scope = Scope(self, opener)
+        self._open.append(scope)
         yield
-        self.close(block)
+        self.close(scope)
 
     def statement(self, opener: str, flow: AbstractContextManager[None]) -> AbstractContextManager[None]:
         """A branch or a loop for a `with` statement, which must follow at once."""
@@ -78,9 +78,9 @@ class Trace:
                 f"{self._unopened} was called, but opened no block: write `with {self._unopened}(...):`"
             )
 
-    def close(self, block: Block) -> None:
+    def close(self, scope: Scope) -> None:
         self._require_opened()
-        if (last := self._open.pop()) is not block:
+        if (last := self._open.pop()) is not scope:
             raise KernelTypeError(f"Python's `break` or `return` left a {last.opener} block: use k.loop_while")
 
     def require_waves(self, what: str) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 from tilewright import builder
 from tilewright.builder import KernelTypeError, Machine, Program
 from tilewright.ir._builder import Builder
-from tilewright.ir._parameters import ArrayParameter, Form, ScalarParameter
-from tilewright.ir._trace import Trace
+from tilewright.ir._parameters import ArrayForm, ArrayParameter, ScalarParameter
+from tilewright.ir._trace import KernelTrace
 from tilewright.targets import launch
 from tilewright.targets.simulator.target import Simulator
 from tilewright.targets.target import CompiledTarget, Target
@@ -19,7 +19,7 @@ _MAX_ARGUMENT_BYTES = 4096  # that every GPU's launch takes
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Traced(launch.Kernel):
+class TracedKernel(launch.Kernel):
     """A kernel that is known by what it emitted.
 
     A function's name says nothing of its closure, or of what its source was in an earlier run. So a digest of the
@@ -42,16 +42,16 @@ def trace(
     function: Callable[..., Any],
     threads: int,
     parameters: Sequence[ArrayParameter | ScalarParameter],
-    forms: Sequence[Form],
+    forms: Sequence[ArrayForm],
     target: Target,
     spare_bytes: int,
-) -> Traced:
+) -> TracedKernel:
     assert isinstance(target, CompiledTarget | Simulator)
     # Assemblers take few characters in a symbol, and keep some words for themselves.
     symbol = "tw_" + re.sub(r"\W", "_", function.__name__[:64], flags=re.ASCII)
     k = builder.Builder(target.machine, symbol, threads)
-    state, remaining = Trace(k, target.chip, threads, spare_bytes), iter(forms)
-    body = state.block
+    state, remaining = KernelTrace(k, target.chip, threads, spare_bytes), iter(forms)
+    body = state.scope
     arguments = [
         each.declare(state, next(remaining)) if isinstance(each, ArrayParameter) else each.declare(state)
         for each in parameters
@@ -65,7 +65,9 @@ def trace(
     program = k.finish()
     digest = hashlib.sha256(f"{program.module} {program.parameters} {program.shared_bytes}".encode()).hexdigest()
     label = function.__name__ if isinstance(target, Simulator) else symbol  # which only puts it in messages
-    return Traced(_emitted, (digest,), threads, label=label, program=program, has_dynamic_array=state.has_dynamic_array)
+    return TracedKernel(
+        _emitted, (digest,), threads, label=label, program=program, has_dynamic_array=state.has_dynamic_array
+    )
 
 
 def _emitted() -> None:

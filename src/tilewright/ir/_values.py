@@ -15,7 +15,7 @@ from tilewright.builder import KernelTypeError
 from tilewright.builder.values import type_name, unify
 from tilewright.ir import _arithmetic
 from tilewright.ir._static import as_count, as_type
-from tilewright.ir._trace import Trace
+from tilewright.ir._trace import KernelTrace
 
 Operand: TypeAlias = "Value | int | float"
 
@@ -24,7 +24,7 @@ _LARGEST_MULTIPLE = 128  # a power of two, so that it survives wrapping, and one
 
 def _operator(symbol: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
     def apply(self: Value, other: Operand) -> Value:
-        trace, pair = self._block.trace, (other, self) if reflected else (self, other)
+        trace, pair = self._scope.trace, (other, self) if reflected else (self, other)
         a, b = operands(trace, f"'{symbol}'", *pair)
         right = pair[1]
         if symbol in ("//", "%") and a.dtype.is_integer and isinstance(right, int) and 0 < right == right & -right:
@@ -50,11 +50,11 @@ class Value:
     widens to a wider one. Every other change of type is asked for with `to`.
     """
 
-    __slots__ = ("_block", "_held", "_multiple")
+    __slots__ = ("_held", "_multiple", "_scope")
     __array_ufunc__ = None  # so that NumPy's scalars leave their operators to ours
 
-    def __init__(self, trace: Trace, held: builder.Value, multiple: int = 1) -> None:
-        self._block, self._held = trace.block, held
+    def __init__(self, trace: KernelTrace, held: builder.Value, multiple: int = 1) -> None:
+        self._scope, self._held = trace.scope, held
         self._multiple = gcd(multiple, _LARGEST_MULTIPLE)  # what an index is known to divide by sets an access's width
 
     __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
@@ -91,7 +91,7 @@ class Value:
         wanted = as_type(dtype)
         if boolean in (self.dtype, wanted):
             raise KernelTypeError("a bool has no bits to cast: convert with .to(...)")
-        return self._derive(lambda held: _arithmetic.reinterpret(held, wanted, on_cpu=not self._block.trace.is_gpu))
+        return self._derive(lambda held: _arithmetic.reinterpret(held, wanted, on_cpu=not self._scope.trace.is_gpu))
 
     def __divmod__(self, divisor: Operand) -> tuple[Value, Value]:
         return self // divisor, self % divisor
@@ -132,27 +132,27 @@ class Value:
         return repr(self._held)
 
     def _derive(self, function: Callable[[builder.Value], builder.Value], multiple: int = 1) -> Value:
-        trace = self._block.trace
+        trace = self._scope.trace
         return Value(trace, function(operand(trace, self)), multiple)
 
 
 class Variable:
     """A value that a branch or a loop changes. Read and set its `value`."""
 
-    __slots__ = ("_block", "_initial", "_slot")
+    __slots__ = ("_initial", "_scope", "_slot")
 
-    def __init__(self, trace: Trace, initial: builder.Value) -> None:
-        self._block, self._initial, self._slot = trace.block, initial, trace.k.variable(initial)
+    def __init__(self, trace: KernelTrace, initial: builder.Value) -> None:
+        self._scope, self._initial, self._slot = trace.scope, initial, trace.k.variable(initial)
 
     @property
     def value(self) -> Value:
-        self._block.trace.admit(self._block, self)
-        return Value(self._block.trace, self._slot.value)
+        self._scope.trace.admit(self._scope, self)
+        return Value(self._scope.trace, self._slot.value)
 
     @value.setter
     def value(self, new: Operand) -> None:
-        self._block.trace.admit(self._block, self)
-        self._slot.value = operand(self._block.trace, new, self._initial.dtype, self._initial.width)
+        self._scope.trace.admit(self._scope, self)
+        self._slot.value = operand(self._scope.trace, new, self._initial.dtype, self._initial.width)
 
     def __repr__(self) -> str:
         return f"<{self._initial.type_name} variable>"
@@ -165,10 +165,10 @@ def multiple_of(given: object) -> int:
     return gcd(int(given), _LARGEST_MULTIPLE) if isinstance(given, int | np.integer) else 1
 
 
-def operand(trace: Trace, given: object, dtype: DType | None = None, width: int = 1) -> builder.Value:
+def operand(trace: KernelTrace, given: object, dtype: DType | None = None, width: int = 1) -> builder.Value:
     """A value as it is. A number becomes a constant of the type given, or else a bool, an i32 or an f32."""
     if isinstance(given, Value):
-        trace.admit(given._block, given)
+        trace.admit(given._scope, given)
         return given._held
     number = given.item() if isinstance(given, np.generic) else given
     if not isinstance(number, int | float):
@@ -182,7 +182,7 @@ def _described(given: object) -> str:
     return repr(given) if type(given).__module__.startswith("tilewright") else f"a {type(given).__name__}"
 
 
-def operands(trace: Trace, operation: str, *given: object) -> list[builder.Value]:
+def operands(trace: KernelTrace, operation: str, *given: object) -> list[builder.Value]:
     """The operands of an operation, at one type and width."""
     values = [operand(trace, each) for each in given if isinstance(each, Value)]
     if values:
@@ -192,7 +192,7 @@ def operands(trace: Trace, operation: str, *given: object) -> list[builder.Value
     return unify(operation, *(operand(trace, each, dtype) for each in given))
 
 
-def scalar(trace: Trace, given: object, what: str, *kinds: str) -> builder.Value:
+def scalar(trace: KernelTrace, given: object, what: str, *kinds: str) -> builder.Value:
     """An operand that must be a single bool or integer."""
     held = operand(trace, given)
     if held.width != 1 or held.dtype.kind not in kinds:

@@ -32,7 +32,7 @@ class Gpu:
     max_cluster: int = 1
     complexes: tuple[int, ...] = ()  # units in each; as cards differ, only what all have in common
     hopper: bool = False  # has TMA and wgmma
-    chiplets: int = 1  # each with an L2 of its own; workgroups are dealt to them in turn
+    chiplets: int = 1  # each with an L2 of its own; workgroups go to them round-robin
     flushes_subnormals: bool = False  # in its matrix instructions for 16-bit floats
 
     def units_for(self, cluster: int) -> int:

@@ -13,7 +13,7 @@ from typing import Any, TextIO, TypeAlias
 from tilewright.bench.logs import lines
 from tilewright.bench.logs.call import LoggedCall
 from tilewright.bench.logs.flags import UnreadableError, printable
-from tilewright.bench.logs.shapes import Table
+from tilewright.bench.logs.shapes import ShapeTable
 
 _MAX_LINE = 64 << 10  # characters, also of a line that is continued
 MAX_PROBLEMS = 100_000
@@ -33,7 +33,7 @@ class LimitError(ValueError):
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class LogEntry:
     call: LoggedCall
     file: str  # where it first stood
     line: int
@@ -44,21 +44,21 @@ class Entry:
         return str(self.call)
 
 
-_Found: TypeAlias = tuple[tuple[Entry, int], ...] | str  # a line's calls with their counts, or why it cannot be read
+_Found: TypeAlias = tuple[tuple[LogEntry, int], ...] | str  # a line's calls with their counts, or why it cannot be read
 
 
 @dataclass
 class Log:
     """What some files hold."""
 
-    entries: dict[LoggedCall, Entry] = field(default_factory=dict)
-    counts: dict[str, dict[Entry, int]] = field(default_factory=dict)  # in each file
+    entries: dict[LoggedCall, LogEntry] = field(default_factory=dict)
+    counts: dict[str, dict[LogEntry, int]] = field(default_factory=dict)  # in each file
     skipped: int = 0  # lines that are not blank, and hold no GEMM call
     unreadable: int = 0
     errors: list[str] = field(default_factory=list)
     ignored_columns: dict[str, None] = field(default_factory=dict)
 
-    def heaviest_first(self) -> list[Entry]:
+    def heaviest_first(self) -> list[LogEntry]:
         return sorted(self.entries.values(), key=lambda entry: -entry.count * entry.call.work)
 
 
@@ -121,8 +121,8 @@ class _Reader:
 
     def __init__(self, log: Log, name: str, numbered: Numbered) -> None:
         self._log, self._name, self._lines = log, name, numbered
-        self._counts = log.counts[name] = defaultdict[Entry, int](int)
-        self._table: Table | None = None
+        self._counts = log.counts[name] = defaultdict[LogEntry, int](int)
+        self._table: ShapeTable | None = None
         self._known: dict[int, _Found] = {}
 
     def read(self) -> None:
@@ -150,7 +150,7 @@ class _Reader:
                 return False
             key = hash(text := lines.essence(start))
             return self._count(self._known.get(key) or self._remember(key, self._calls(text, number)), repeats)
-        if header := Table.headed_by(lower):
+        if header := ShapeTable.headed_by(lower):
             self._table = header
             self._log.ignored_columns |= dict.fromkeys(printable(title[:_MAX_LABEL]) for title in header.ignored)
             return True
@@ -166,11 +166,11 @@ class _Reader:
         except UnreadableError as error:
             return str(error)
 
-    def _row(self, table: Table, cells: list[str], number: int) -> _Found:
+    def _row(self, table: ShapeTable, cells: list[str], number: int) -> _Found:
         return ((self._entry(row[0], number, row[2]), row[1]),) if (row := table.row(cells)) else ()
 
-    def _entry(self, call: LoggedCall, number: int, label: str = "") -> Entry:
-        new = Entry(call, self._name, number, printable(label[:_MAX_LABEL]))
+    def _entry(self, call: LoggedCall, number: int, label: str = "") -> LogEntry:
+        new = LogEntry(call, self._name, number, printable(label[:_MAX_LABEL]))
         entry = self._log.entries.setdefault(call, new)
         if len(self._log.entries) > MAX_PROBLEMS:
             limit = f"there are more than {MAX_PROBLEMS:,} distinct problems: split the input"

@@ -44,13 +44,13 @@ _BIAS_SOURCES = {"m": "d", "n": "b", "1": "", "true": "", "yes": ""}
 
 
 @dataclass(frozen=True)
-class Table:
+class ShapeTable:
     delimiter: str
     columns: tuple[str | None, ...]  # None for one that is not read
     ignored: tuple[str, ...]
 
     @classmethod
-    def headed_by(cls, line: str) -> "Table | None":
+    def headed_by(cls, line: str) -> "ShapeTable | None":
         """If a line, in lower case, is a header. The vendors' tools print one too, over what their command repeats."""
         if not _MAYBE_HEADER.search(line) or "-gflops" in line:
             return None

@@ -15,7 +15,7 @@ from tilewright.targets.target import Target
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     family: str
     name: str
     status: str  # "ok", "failed" or "skipped"
@@ -25,7 +25,7 @@ class Outcome:
 @dataclass(frozen=True)
 class Report:
     target: str
-    outcomes: Sequence[Outcome]
+    outcomes: Sequence[CheckResult]
     interrupted: bool
 
     @property
@@ -54,14 +54,14 @@ class Report:
 def self_test(target: Target) -> Report:
     site, checks = Site(target, is_quick=isinstance(target, GpuDevice)), checks_for(target)
 
-    def attempt(check: Check) -> Outcome:
+    def attempt(check: Check) -> CheckResult:
         try:
             check.run(site)
         except NotHereError as reason:
-            return Outcome(check.family, check.name, "skipped", str(reason))
+            return CheckResult(check.family, check.name, "skipped", str(reason))
         except Exception as error:  # whatever goes wrong belongs in the report
-            return Outcome(check.family, check.name, "failed", f"{type(error).__name__}: {error}")
-        return Outcome(check.family, check.name, "ok")
+            return CheckResult(check.family, check.name, "failed", f"{type(error).__name__}: {error}")
+        return CheckResult(check.family, check.name, "ok")
 
     outcomes = work_through(checks, attempt)
     return Report(target.name, outcomes, len(outcomes) < len(checks))

@@ -57,7 +57,7 @@ class Pairs:
 
 
 @dataclass(frozen=True)
-class Form:
+class InteractionForm:
     """What a kernel is specialised on."""
 
     dtype: DType
@@ -104,12 +104,14 @@ class Interaction:
         each = (matrix_arguments(name, matrix) for name, matrix in self.arrays.items())
         return {"samples": self.batch} | {name: value for arguments in each for name, value in arguments.items()}
 
-    def form(self, *, aligned: bool) -> Form:
+    def form(self, *, aligned: bool) -> InteractionForm:
         """A CPU loads as fast from any address, and so needs no kernel for each alignment."""
         dtype, dim = self.arrays["dense"].dtype, self.arrays["dense"].shape[-1]
         accesses = tuple((name, _access(each, aligned and name in _IN_RUNS)) for name, each in self.arrays.items())
         width = dim + self.pairs.count
-        return Form(dtype, self.pairs, dim, 0 if self.is_backward else round_up(width, self.pad_to) - width, accesses)
+        return InteractionForm(
+            dtype, self.pairs, dim, 0 if self.is_backward else round_up(width, self.pad_to) - width, accesses
+        )
 
 
 def _access(matrix: Matrix, aligned: bool) -> Access:
@@ -125,7 +127,7 @@ def _access(matrix: Matrix, aligned: bool) -> Access:
 class Sample:
     """In a kernel: one sample's part of each array."""
 
-    def __init__(self, form: Form, number: Value) -> None:
+    def __init__(self, form: InteractionForm, number: Value) -> None:
         self._form, self._number = form, number.to(i64)
 
     def __getitem__(self, name: str) -> Tensor:
@@ -134,7 +136,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Tiled(ABC, Generic[ChipType]):
+class InteractionInstance(ABC, Generic[ChipType]):
     """An instance: both directions, with one size of tile."""
 
     tile: int

@@ -1,6 +1,6 @@
 """Quantising and dequantising: which launches do it, and how each cuts up the matrices.
 
-Quantising is one launch wherever a team can hold a block in its cache. Larger blocks take three: the maxima of their
+Quantising is one launch wherever a block stays in the cache. Larger blocks take three: the maxima of their
 parts go to the workspace, the scales are found from those, and the values are then encoded.
 
 Codes are a `Matrix` with the shape of the values and a `scale`. Results are new arrays with contiguous rows.
@@ -13,8 +13,8 @@ from tilewright.arrays.dtypes import DType, f32, f64
 from tilewright.arrays.scaled import WHOLE, Block
 from tilewright.arrays.view import ALIGNMENT, contiguous_strides
 from tilewright.integers import ceil_div
-from tilewright.kernels.quantize.bodies import Scaling, find_scales, recode
-from tilewright.kernels.quantize.cells import Cut, Patch, Tiling
+from tilewright.kernels.quantize.bodies import ScaleSearch, find_scales, recode
+from tilewright.kernels.quantize.cells import AxisCut, CellGrid, Patch
 from tilewright.kernels.tensor import matrix_arguments
 from tilewright.matrix import Access, Matrix
 from tilewright.targets.chips import Chip, Cpu
@@ -22,7 +22,7 @@ from tilewright.targets.launch import WORKSPACE, Kernel, Launch, Schedule
 
 _THREADS = 256
 _LOADS = 4  # in flight for each work-item of a GPU; twice as many if they are of single elements or pairs
-_STEPS = 8  # of a GPU's team. A longer cell would have left the cache by its second sweep, and leaves units idle
+_STEPS = 8  # over a cell on a GPU. A longer cell would have left the cache by its second sweep, and leaves SMs idle
 _CPU_CELL = (128, 1 << 16)  # the most rows, and values, of a cell on a CPU, for the same reasons
 _LONG_RUNS = 128  # a row of a cell with this many runs has several for each lane of a wave
 
@@ -103,24 +103,24 @@ def _patch(width: int, chip: Chip, *, along: bool) -> Patch:
     return Patch(1, loads, width, ragged=False) if along else Patch(loads, 1, width, ragged=False)
 
 
-def _blocks_as_cells(x: Matrix, block: Block, packing: Block, chip: Chip) -> Tiling:
+def _blocks_as_cells(x: Matrix, block: Block, packing: Block, chip: Chip) -> CellGrid:
     """A cell is one block, or as many small ones as a patch covers."""
     columns, width = block[1], _widest(x, packing, chip)
     if columns != WHOLE and width % columns:
         width = gcd(width, columns)
     patch = _patch(width, chip, along=packing[0] == 1 and (columns == WHOLE or columns >= _LONG_RUNS * width))
 
-    def cut(size: int, side: int, covered: int) -> Cut:
+    def cut(size: int, side: int, covered: int) -> AxisCut:
         if side == WHOLE:
-            return Cut(size, 1, size)
+            return AxisCut(size, 1, size)
         blocks = 1 if covered % side else covered // side
-        return Cut(size, ceil_div(size, blocks * side), blocks * side, blocks)
+        return AxisCut(size, ceil_div(size, blocks * side), blocks * side, blocks)
 
     rows, across = map(cut, x.shape[-2:], block, (patch.rows, width))
-    return Tiling(x.shape[:-2], rows, across, patch, _threads(chip))
+    return CellGrid(x.shape[:-2], rows, across, patch, _threads(chip))
 
 
-def _parted(blocks: Tiling) -> Tiling:
+def _parted(blocks: CellGrid) -> CellGrid:
     """With cells that are too large cut into parts of half the largest size, as long as they can be."""
     step_rows, step_columns = blocks.step
     down, across = ceil_div(blocks.rows.extent, step_rows), ceil_div(blocks.columns.extent, step_columns)
@@ -137,12 +137,12 @@ def _parted(blocks: Tiling) -> Tiling:
 
 
 def _finding(
-    tiling: Tiling, x: Matrix, scale: Matrix, element: DType | None, chip: Chip, data: Matrix | None = None
+    tiling: CellGrid, x: Matrix, scale: Matrix, element: DType | None, chip: Chip, data: Matrix | None = None
 ) -> Launch:
     """Without an `element` type it stores maxima in place of scales. With `data` it also writes the codes."""
     scales, codes = _written(replace(scale, block=(1, 1))), _written(replace(data, scale=None)) if data else None
     blocks = (tiling.rows.blocks, tiling.columns.blocks)
-    config = Scaling(_read(x, chip), scales, codes, element, tiling.patch, blocks, len(tiling.batch))
+    config = ScaleSearch(_read(x, chip), scales, codes, element, tiling.patch, blocks, len(tiling.batch))
     arguments = matrix_arguments("x", x) | matrix_arguments("scale", scale)
     kernel = Kernel(find_scales, (config,), tiling.threads)
     return tiling.launch(kernel, arguments | (matrix_arguments("data", data) if data else {}))
@@ -156,7 +156,7 @@ def _recoding(source: Matrix, target: Matrix, chip: Chip) -> Launch:
         width, lanes = min(width, ALIGNMENT // target.dtype.size), chip.wave_size
     patch = _patch(width, chip, along=rows == 1)
     side = lanes * patch.runs * width
-    cuts = Cut(rows, ceil_div(rows, patch.rows), patch.rows), Cut(columns, ceil_div(columns, side), side)
-    tiling = Tiling(tuple(batch), *cuts, patch, _threads(chip))
+    cuts = AxisCut(rows, ceil_div(rows, patch.rows), patch.rows), AxisCut(columns, ceil_div(columns, side), side)
+    tiling = CellGrid(tuple(batch), *cuts, patch, _threads(chip))
     kernel = Kernel(recode, (_read(source, chip), _written(target), patch, len(batch)), tiling.threads)
     return tiling.launch(kernel, matrix_arguments("source", source) | matrix_arguments("target", target))

@@ -10,7 +10,7 @@ from tilewright.arrays.scaled import Block
 from tilewright.arrays.view import ALIGNMENT
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.builder.conversions import rounded, unpack
-from tilewright.kernels.quantize.cells import Cell, Patch, Run
+from tilewright.kernels.quantize.cells import Cell, Patch, PatchRun
 from tilewright.kernels.tensor import Tensor
 from tilewright.matrix import Access
 
@@ -18,7 +18,7 @@ _BITS = {16: i16, 32: i32, 64: i64}
 
 
 @dataclass(frozen=True)
-class Scaling:
+class ScaleSearch:
     """What `find_scales` is specialised on."""
 
     x: Access
@@ -30,33 +30,33 @@ class Scaling:
     batch_rank: int
 
 
-def find_scales(k: Builder, config: Scaling) -> None:
-    """A team finds the largest magnitude of each block in its cell, and then encodes the cell out of the cache.
+def find_scales(k: Builder, config: ScaleSearch) -> None:
+    """A partition finds the largest magnitude of each block in its cell, and then encodes the cell out of the cache.
 
     Magnitudes are compared as integers, which puts Inf above every number and NaN above that.
     """
-    patch, (stacked, abreast), rank = config.patch, config.blocks, config.batch_rank
+    patch, (stacked, across), rank = config.patch, config.blocks, config.batch_rank
     x, scales = Tensor.argument(k, "x", config.x, rank), Tensor.argument(k, "scale", config.scale, rank, writable=True)
     data = config.data and Tensor.argument(k, "data", config.data, rank, writable=True)
     dtype, bits = f64 if config.x.dtype is f64 else f32, _BITS[config.x.dtype.bits]
-    tall, wide = patch.rows // stacked, patch.width // abreast  # how much of a patch lies in one block
+    tall, wide = patch.rows // stacked, patch.width // across  # how much of a patch lies in one block
 
     def quantize(cell: Cell) -> None:
         source, seen = cell.of(x), [k.variable(k.constant(0, bits, patch.width)) for _ in range(stacked)]
 
-        def measure(runs: Sequence[Run]) -> None:
+        def measure(runs: Sequence[PatchRun]) -> None:
             for run in runs:
                 largest = seen[run.place // tall]
                 largest.value = k.maximum(largest.value, _load(source, run, patch).bitcast(bits) & int(bits.largest))
 
         cell.sweep(measure)
         own = k.vector([_fold(each.value, wide) for each in seen]).bitcast(config.x.dtype).to(dtype)
-        maxima = cell.team_maximum(own.bitcast(_BITS[dtype.bits])).bitcast(dtype)
+        maxima = cell.partition_maximum(own.bitcast(_BITS[dtype.bits])).bitcast(dtype)
         found = maxima if config.element is None else _scale_for(maxima, config.element, config.scale.dtype)
-        by_row = [found[first : first + abreast] for first in range(0, found.width, abreast)]
+        by_row = [found[first : first + across] for first in range(0, found.width, across)]
 
-        corner = scales.matrix(cell.batch).starting_at(cell.position[0] * stacked, cell.position[1] * abreast)
-        left = k.ceil_div(cell.length, wide) if patch.ragged and abreast > 1 else None
+        corner = scales.matrix(cell.batch).starting_at(cell.position[0] * stacked, cell.position[1] * across)
+        left = k.ceil_div(cell.length, wide) if patch.ragged and across > 1 else None
         for row, each in enumerate(by_row):
             with k.when(cell.leads & (cell.height > row * tall) if row else cell.leads):
                 _store(corner.at(row, 0), each, left, patch)
@@ -64,7 +64,7 @@ def find_scales(k: Builder, config: Scaling) -> None:
         if data:
             target, divisors = cell.of(data), [each.to(dtype).repeat(wide) for each in by_row]
 
-            def encode(runs: Sequence[Run]) -> None:
+            def encode(runs: Sequence[PatchRun]) -> None:
                 values = [_load(source, run, patch).to(dtype) for run in runs]
                 _encode(target, runs, values, [divisors[run.place // tall] for run in runs], found.dtype, patch)
 
@@ -86,7 +86,7 @@ def recode(k: Builder, source_access: Access, target_access: Access, patch: Patc
     def copy(cell: Cell) -> None:
         source, target = cell.of(sources), cell.of(targets)
 
-        def visit(runs: Sequence[Run]) -> None:
+        def visit(runs: Sequence[PatchRun]) -> None:
             scale = source.scale or target.scale
             assert scale
             values = [_load(source, run, patch).to(dtype) for run in runs]
@@ -141,7 +141,7 @@ def _quotient(values: Value, scales: Value, scale_dtype: DType) -> Value:
 
 
 def _encode(
-    data: Tensor, runs: Sequence[Run], values: Sequence[Value], scales: Sequence[Value], kind: DType, patch: Patch
+    data: Tensor, runs: Sequence[PatchRun], values: Sequence[Value], scales: Sequence[Value], kind: DType, patch: Patch
 ) -> None:
     """Store the codes of a patch, for scales of that `kind`. Where rows pair up in bytes, a patch is one run wide."""
     k, (tall, wide), dtype = data.origin.k, data.access.block, data.access.dtype.plain
@@ -164,13 +164,15 @@ def _paired(firsts: Value, seconds: Value) -> Value:
     return (firsts.bitcast(u8) | seconds.bitcast(u8) << 4).bitcast(e2m1x2)
 
 
-def _decode(out: Tensor, runs: Sequence[Run], codes: Sequence[Value], scales: Sequence[Value], patch: Patch) -> None:
+def _decode(
+    out: Tensor, runs: Sequence[PatchRun], codes: Sequence[Value], scales: Sequence[Value], patch: Patch
+) -> None:
     for run, code, scale in zip(runs, codes, scales, strict=True):
         with run.row.k.when(run.exists):
             _store(out.at(run.row, run.column), (code * scale).to(out.access.dtype), run.left, patch)
 
 
-def _load(tensor: Tensor, run: Run, patch: Patch) -> Value:
+def _load(tensor: Tensor, run: PatchRun, patch: Patch) -> Value:
     """A run's values, unpacked but not scaled. Those past the end of the row are zero."""
     k, access, (tall, wide) = run.row.k, tensor.access, tensor.access.block
     count, start = patch.width // wide, tensor.at(run.row, run.column)

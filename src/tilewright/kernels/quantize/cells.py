@@ -1,7 +1,8 @@
 """How work-items go over a batch of matrices, from both sides: as a launch describes it, and as a kernel walks it.
 
-The matrices are cut into cells. A team of work-items sweeps a cell in steps, and in each step every member takes a
-patch: a few runs of neighbouring values. Only the patch is known while generating. On a CPU a team is one thread.
+The matrices are cut into cells. A partition of a workgroup, as in CUDA's cooperative groups, sweeps a cell in steps.
+In each step every member takes a patch: a few runs of neighbouring values. Only the patch is known while generating.
+On a CPU a partition is one thread.
 """
 
 from __future__ import annotations
@@ -28,12 +29,12 @@ _GROUP_VALUES, _SECONDS_A_VALUE = 1 << 15, 0.25e-9  # on a CPU
 @dataclass(frozen=True)
 class Patch:
     rows: int
-    runs: int  # in each row; the rest of the team takes what lies between them
+    runs: int  # in each row; the rest of the partition takes what lies between them
     width: int  # values in a run
     ragged: bool  # whether a row may end in the middle of a run
 
 
-class Cut(NamedTuple):
+class AxisCut(NamedTuple):
     """An axis as a number of stretches, each of which is cut again into `parts` cells."""
 
     size: int
@@ -56,20 +57,20 @@ class Cut(NamedTuple):
         """One for each block, or for each part of one."""
         return self.cells if self.blocks == 1 else ceil_div(self.size, self.side // self.blocks)
 
-    def parted(self, part: int) -> Cut:
+    def parted(self, part: int) -> AxisCut:
         return self._replace(parts=ceil_div(self.extent, part), part=part)
 
 
 @dataclass(frozen=True)
-class Tiling:
+class CellGrid:
     batch: tuple[int, ...]
-    rows: Cut
-    columns: Cut
+    rows: AxisCut
+    columns: AxisCut
     patch: Patch
     threads: int
 
     @property
-    def cuts(self) -> tuple[Cut, Cut]:
+    def cuts(self) -> tuple[AxisCut, AxisCut]:
         return self.rows, self.columns
 
     @property
@@ -77,8 +78,8 @@ class Tiling:
         return prod(self.batch) * self.rows.cells * self.columns.cells
 
     @property
-    def team(self) -> Block:
-        """Its members down and across. In a workgroup, teams stand side by side, so that neighbours read neighbours."""
+    def partition(self) -> Block:
+        """Its members down and across. Partitions stand side by side, so that neighbours read neighbours."""
         patch = self.patch
         across = min(next_power_of_two(ceil_div(self.columns.extent, patch.runs * patch.width)), self.threads)
         tallest = max(self.threads // max(across, _LANES_IN_A_ROW), 1)
@@ -86,11 +87,11 @@ class Tiling:
 
     @property
     def step(self) -> Block:
-        """The rows and columns that a team covers at once."""
-        return self.team[0] * self.patch.rows, self.team[1] * self.patch.runs * self.patch.width
+        """The rows and columns that a partition covers at once."""
+        return self.partition[0] * self.patch.rows, self.partition[1] * self.patch.runs * self.patch.width
 
     def launch(self, kernel: Kernel, arguments: dict[str, Argument]) -> Launch:
-        (down, across), cells = self.team, self.count
+        (down, across), cells = self.partition, self.count
         values = max(self.rows.extent * self.columns.extent, self.patch.width)
         share = ceil_div(_GROUP_VALUES, values) if self.threads == 1 else self.threads // (down * across)
         walk = {
@@ -98,20 +99,20 @@ class Tiling:
             **{
                 f"{axis}.{name}": getattr(cut, name)
                 for axis, cut in zip(_AXES, self.cuts, strict=True)
-                for name in (*Cut._fields, "cells")
+                for name in (*AxisCut._fields, "cells")
             },
             "cells": cells,
             "share": share,
-            "team.down": down,
-            "team.across": across,
-            "team.column_bits": across.bit_length() - 1,
-            "team.row_shift": (self.threads // down).bit_length() - 1,
-            "team.bits": (across - 1) | (self.threads - self.threads // down),
+            "partition.down": down,
+            "partition.across": across,
+            "partition.column_bits": across.bit_length() - 1,
+            "partition.row_shift": (self.threads // down).bit_length() - 1,
+            "partition.bits": (across - 1) | (self.threads - self.threads // down),
         }
         return Launch(kernel, ceil_div(cells, share), arguments | walk, seconds=cells * values * _SECONDS_A_VALUE)
 
 
-class Run(NamedTuple):
+class PatchRun(NamedTuple):
     """One that would lie outside its cell repeats one inside, so that loads need no branch and overlap."""
 
     row: Value
@@ -122,7 +123,7 @@ class Run(NamedTuple):
 
 
 class Cell:
-    """The cell of a work-item's team. Its corner is 64-bit, and places in it are indices."""
+    """The cell of a work-item's partition. Its corner is 64-bit, and places in it are indices."""
 
     def __init__(self, k: Builder, number: Value, patch: Patch, batch_rank: int, parted: bool) -> None:
         self.k, self._patch = k, patch
@@ -132,32 +133,32 @@ class Cell:
         self.position = row, column  # among the cells
         (top, self.height), (left, self.length) = map(partial(_extent, k, parted), _AXES, self.position)
         self._corner = top, left
-        self._team = (k.argument("team.down"), k.argument("team.across")) if k.threads > 1 else (k.index(1),) * 2
-        self._seat = k.thread >> k.argument("team.row_shift"), k.thread & (self._team[1] - 1)
+        self._shape = [k.argument(f"partition.{way}") if k.threads > 1 else k.index(1) for way in ("down", "across")]
+        self._rank = k.thread >> k.argument("partition.row_shift"), k.thread & (self._shape[1] - 1)
 
     @classmethod
     def each(cls, k: Builder, patch: Patch, batch_rank: int, *, parted: bool = False) -> Iterator[Cell]:
-        """A CPU's thread takes several in turn. Teams past the last cell repeat it, and so reach every barrier."""
+        """A CPU's thread takes several in turn. Partitions past the last cell repeat it, and so reach every barrier."""
         share, cells = k.argument("share", i64), k.argument("cells", i64)
         first = k.group * share
         if k.threads == 1:
             numbers = k.range(first, k.minimum(first + share, cells))
         else:
-            team = (k.thread >> k.argument("team.column_bits")) & (share - 1)
-            numbers = iter([k.minimum(first + team, cells - 1)])
+            partition = (k.thread >> k.argument("partition.column_bits")) & (share - 1)
+            numbers = iter([k.minimum(first + partition, cells - 1)])
         return (cls(k, number, patch, batch_rank, parted) for number in numbers)
 
     @property
     def leads(self) -> Value:
-        """True for one member of the team."""
-        return (self._seat[0] | self._seat[1]) == 0
+        """True for one member of the partition."""
+        return (self._rank[0] | self._rank[1]) == 0
 
     def of(self, tensor: Tensor) -> Tensor:
         return tensor.matrix(self.batch).starting_at(*self._corner)
 
-    def sweep(self, visit: Callable[[Sequence[Run]], None]) -> None:
+    def sweep(self, visit: Callable[[Sequence[PatchRun]], None]) -> None:
         """Call `visit` in a loop over this work-item's patches."""
-        k, patch, (down, across) = self.k, self._patch, self._team
+        k, patch, (down, across) = self.k, self._patch, self._shape
 
         def step(top: Value, first: Value, left: Value | None) -> None:
             runs = []
@@ -166,23 +167,23 @@ class Cell:
                     row, column = top + place, first + across * (turn * patch.width)
                     has_row, has_column = row < self.height, column < self.length
                     row, column = k.select(has_row, row, top), k.select(has_column, column, first)
-                    runs.append(Run(row, column, has_row & has_column, left, place))
+                    runs.append(PatchRun(row, column, has_row & has_column, left, place))
             visit(runs)
 
-        for top in k.range(self._seat[0] * patch.rows, self.height, down * patch.rows):
-            for first in k.range(self._seat[1] * patch.width, self.length, across * (patch.runs * patch.width)):
+        for top in k.range(self._rank[0] * patch.rows, self.height, down * patch.rows):
+            for first in k.range(self._rank[1] * patch.width, self.length, across * (patch.runs * patch.width)):
                 if patch.ragged:
                     left = self.length - first
                     k.branch(left >= patch.width, partial(step, top, first, None), partial(step, top, first, left))
                 else:
                     step(top, first, None)
 
-    def team_maximum(self, own: Value) -> Value:
-        """Element by element. Members of a team have numbers that differ only in the bits of 'team.bits'."""
+    def partition_maximum(self, own: Value) -> Value:
+        """Element by element. Members of a partition have numbers that differ only in the bits of 'partition.bits'."""
         k, wave = self.k, self.k.machine.wave_size
         if k.threads == 1:
             return own
-        bits, best = k.argument("team.bits"), k.variable(own)
+        bits, best = k.argument("partition.bits"), k.variable(own)
         for flip in (1 << bit for bit in range(wave.bit_length() - 1)):
             with k.when(bits & flip != 0):
                 words = [k.machine.exchange(word, flip) for word in best.value.bitcast(i32)]

@@ -7,14 +7,14 @@ from tilewright.arrays.dtypes import i32
 from tilewright.builder import Builder, Value
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.interaction.cpu.lines import Lookahead, copy, in_runs, my_share, read, scratch, write
-from tilewright.kernels.interaction.cpu.sums import Sums
-from tilewright.kernels.interaction.problem import Form, Sample
+from tilewright.kernels.interaction.cpu.sums import RegisterSums
+from tilewright.kernels.interaction.problem import InteractionForm, Sample
 from tilewright.kernels.tensor import Index, Tensor
 
 
 @dataclass(frozen=True)
-class Backward:
-    form: Form
+class CpuBackward:
+    form: InteractionForm
     lanes: int
     tile: tuple[int, int]  # rows and columns of sums in registers
     span: int  # rows of S in a band: whole tiles
@@ -30,7 +30,7 @@ class Backward:
         return ceil_div(form.features, self.tile[0]) * ceil_div(form.dim, self.tile[1]) * form.features
 
 
-def interaction_backward(k: Builder, cut: Backward) -> None:
+def interaction_backward(k: Builder, cut: CpuBackward) -> None:
     form, dtype, (rows, columns) = cut.form, cut.form.accumulator, cut.tile
     pitch = (ceil_div(form.features, cut.lanes) | 1) * cut.lanes  # an odd number of vectors, for the cache's sets
     s = scratch(k, "gradients", dtype, round_up(cut.span, cut.lanes), pitch)
@@ -57,7 +57,7 @@ def interaction_backward(k: Builder, cut: Backward) -> None:
             pack(feature, sample["sparse"].starting_at(feature - 1, 0))
         height = k.minimum(form.features - top, cut.span)
         for row in k.range(0, height, rows):
-            sums = Sums(k, dtype, cut.lanes, rows, len(runs))
+            sums = RegisterSums(k, dtype, cut.lanes, rows, len(runs))
             for feature in k.range(0, form.features):
                 ahead.step()
                 sums.add_outer_product(partial(gradient, row, feature), partial(run_of, feature))
@@ -79,7 +79,7 @@ def interaction_backward(k: Builder, cut: Backward) -> None:
         in_runs(k, form.dim, columns, partial(multiply_strip, sample, top, ahead))
 
 
-def _spread(cut: Backward, grad: Tensor, top: Value, s: Tensor) -> None:
+def _spread(cut: CpuBackward, grad: Tensor, top: Value, s: Tensor) -> None:
     """S is the triangle and its mirror image. A block of it is a vector square."""
     k, pairs, dtype, lanes = top.k, cut.form.pairs, cut.form.accumulator, cut.lanes
     places = k.constant(range(lanes), i32)

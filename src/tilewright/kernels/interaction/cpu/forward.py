@@ -10,14 +10,14 @@ from functools import partial
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.interaction.cpu.lines import Lookahead, copy, in_runs, my_share, read, scratch
-from tilewright.kernels.interaction.cpu.sums import Sums
-from tilewright.kernels.interaction.problem import Form, Sample
+from tilewright.kernels.interaction.cpu.sums import RegisterSums
+from tilewright.kernels.interaction.problem import InteractionForm, Sample
 from tilewright.kernels.tensor import Index, Tensor
 
 
 @dataclass(frozen=True)
-class Forward:
-    form: Form
+class CpuForward:
+    form: InteractionForm
     lanes: int
     tile: tuple[int, int]  # lines, and partners, whose sums are in registers
     span: int  # features in a panel
@@ -55,7 +55,7 @@ class Forward:
         return found
 
 
-def interaction(k: Builder, cut: Forward) -> None:
+def interaction(k: Builder, cut: CpuForward) -> None:
     """The unit of work is a panel of lines, which meets each panel of its partners in turn."""
     form, pairs, dtype, span = cut.form, cut.form.pairs, cut.form.accumulator, cut.span
     depth = round_up(cut.steps, cut.group) + 2  # whole vectors are packed, and tiles may overhang the last step
@@ -88,13 +88,13 @@ def interaction(k: Builder, cut: Forward) -> None:
                 copy(target, square.starting_at(row, first), end - first, cut.lanes)
 
 
-def _partners(cut: Forward, line: Value, left: Value) -> tuple[Value, Value]:
+def _partners(cut: CpuForward, line: Value, left: Value) -> tuple[Value, Value]:
     """Those of a line's partners that lie in the panel at `left`, counted from there."""
     k, (first, end) = line.k, cut.form.pairs.partners(line)
     return k.maximum(first - left, 0), k.minimum(end - left, cut.span)
 
 
-def _pack(cut: Forward, sample: Sample, top: Value, panel: Pointer) -> None:
+def _pack(cut: CpuForward, sample: Sample, top: Value, panel: Pointer) -> None:
     """Lay out features as [step][feature][run]. The last feature stands in for those past it."""
     k, form, dense, sparse = top.k, cut.form, sample["dense"], sample["sparse"]
 
@@ -116,7 +116,9 @@ def _pack(cut: Forward, sample: Sample, top: Value, panel: Pointer) -> None:
         pack_group(feature, [row(top + feature + more) for more in range(cut.group)])
 
 
-def _multiply(cut: Forward, lines: Pointer, partners: Pointer, products: Tensor, ahead: Lookahead, left: Value) -> None:
+def _multiply(
+    cut: CpuForward, lines: Pointer, partners: Pointer, products: Tensor, ahead: Lookahead, left: Value
+) -> None:
     """One tile, of no more vectors than the partners that are `left` need."""
     k, dtype = left.k, cut.form.accumulator
 
@@ -127,7 +129,7 @@ def _multiply(cut: Forward, lines: Pointer, partners: Pointer, products: Tensor,
         return (partners + step + vector * cut.lanes).load(cut.lanes)
 
     def of_width(vectors: int) -> None:
-        sums = Sums(k, dtype, cut.lanes, cut.tile[0], vectors)
+        sums = RegisterSums(k, dtype, cut.lanes, cut.tile[0], vectors)
         for step in k.range(0, cut.steps * cut.pitch, cut.pitch):
             ahead.step()
             sums.add_outer_product(partial(repeated_run, step), partial(group_of_runs, step))

@@ -6,7 +6,7 @@ from tilewright.arrays.dtypes import DType, u8
 from tilewright.builder import Builder, Value
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.cpu.runs import CACHE_LINE
-from tilewright.kernels.interaction.problem import Form, Sample
+from tilewright.kernels.interaction.problem import InteractionForm, Sample
 from tilewright.kernels.tensor import Index, Tensor
 from tilewright.matrix import Access
 
@@ -77,7 +77,7 @@ def copy(target: Tensor, source: Tensor, count: Index, width: int) -> None:
 class Lookahead:
     """Asks for a later sample's memory in many small steps, so that its misses hide behind this one's arithmetic."""
 
-    def __init__(self, form: Form, number: Value, counts: Mapping[str, int], steps: int) -> None:
+    def __init__(self, form: InteractionForm, number: Value, counts: Mapping[str, int], steps: int) -> None:
         """`counts` are the elements of each array in one sample."""
         k, total = number.k, max(sum(counts.values()) * form.dtype.size, 1)
         later = Sample(form, number + ceil_div(_AHEAD_BYTES, total))

@@ -6,7 +6,7 @@ from tilewright.arrays.dtypes import DType
 from tilewright.builder import Builder, Value
 
 
-class Sums:
+class RegisterSums:
     """`rows` x `vectors` vectors that stay in registers."""
 
     def __init__(self, k: Builder, dtype: DType, lanes: int, rows: int, vectors: int) -> None:

@@ -8,16 +8,16 @@ from tilewright.builder.fragments import VECTOR_BYTES, Place
 from tilewright.builder.shared_matrix import SharedMatrix, best_pitch
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.gpu.recipe import Recipe
-from tilewright.kernels.interaction.gpu.block import Block
-from tilewright.kernels.interaction.gpu.team import Staffing, Team, steps
-from tilewright.kernels.interaction.problem import Form
+from tilewright.kernels.interaction.gpu.wave_group import WaveGroup, WorkgroupLayout, steps
+from tilewright.kernels.interaction.gpu.wave_tile import WaveTile
+from tilewright.kernels.interaction.problem import InteractionForm
 
 _GRADIENT_BYTES = 64  # that a work-item has in flight
 
 
 @dataclass(frozen=True)
-class Backward:
-    form: Form
+class GpuBackward:
+    form: InteractionForm
     recipe: Recipe
     block: Place  # of a wave
     blocks: Place  # down and across a panel of the result
@@ -57,54 +57,54 @@ class Backward:
 
     @property
     def shared_bytes(self) -> int:
-        """For one team."""
+        """For one wave group."""
         (s, x, product), rows = self.pitches, self.panel[0]
         return max(rows * s + self.depth * x, rows * product) * self.form.dtype.size + 2 * VECTOR_BYTES
 
 
-def interaction_backward(k: Builder, cut: Backward, staffing: Staffing) -> None:
+def interaction_backward(k: Builder, cut: GpuBackward, layout: WorkgroupLayout) -> None:
     form, (rows, columns) = cut.form, cut.panel
-    team, block = Team(k, form, staffing), Block(k, cut.recipe, cut.block)
-    band, strip = divmod(team.place, cut.strips)
-    down, across = divmod(team.wave, cut.blocks[1])
+    waves, block = WaveGroup(k, form, layout), WaveTile(k, cut.recipe, cut.block)
+    band, strip = divmod(waves.place, cut.strips)
+    down, across = divmod(waves.wave, cut.blocks[1])
     top, left, row, column = band * rows, strip * columns, down * cut.block[0], across * cut.block[1]
-    # A team has a work-item for each of its columns. Their load is only waited for at the very end.
-    passes_on = team.writes & (top == 0) & (team.thread < k.minimum(form.dim - left, columns))
-    of_dense = team.sample["grad"].at(0, k.minimum(left + team.thread, form.dim - 1)).load()
+    # A wave group has a work-item for each of its columns. Their load is only waited for at the very end.
+    passes_on = waves.writes & (top == 0) & (waves.thread < k.minimum(form.dim - left, columns))
+    of_dense = waves.sample["grad"].at(0, k.minimum(left + waves.thread, form.dim - 1)).load()
     with k.shared_scope():
-        s, x = team.matrix("gradients", rows, cut.pitches[0]), team.matrix("features", cut.depth, cut.pitches[1])
+        s, x = waves.matrix("gradients", rows, cut.pitches[0]), waves.matrix("features", cut.depth, cut.pitches[1])
         for first in steps(k, 0, form.features, cut.depth):
-            team.fetch_features(x, first, left, (cut.depth, columns))
+            waves.fetch_features(x, first, left, (cut.depth, columns))
             if form.features <= rows == cut.depth:
-                _spread(team, form, (first, first), (rows, rows), s, s.transposed)
+                _spread(waves, form, (first, first), (rows, rows), s, s.transposed)
             else:
-                _spread(team, form, (top, first), (rows, cut.depth), s, None)
-                _spread(team, form, (first, top), (cut.depth, rows), None, s.transposed)
-            team.await_fetches()
+                _spread(waves, form, (top, first), (rows, cut.depth), s, None)
+                _spread(waves, form, (first, top), (cut.depth, rows), None, s.transposed)
+            waves.await_fetches()
             block.multiply_add(s.at(row, 0), x.transposed.at(column, 0), cut.depth)
             if form.pairs.diagonal:  # which counts twice, and might overflow if it were doubled in S
                 block.add_diagonal(s.at(row, 0), x.at(0, column), top + row - first, cut.depth)
             k.barrier()
-    product, grad_x = team.matrix("product", rows, cut.pitches[2]), team.sample["grad_x"].starting_at(top, left)
+    product, grad_x = waves.matrix("product", rows, cut.pitches[2]), waves.sample["grad_x"].starting_at(top, left)
     block.store(product.at(row, column))
     k.barrier()
-    team.send(grad_x, product, cut.panel, (form.features - top, form.dim - left))
-    team.sample["grad_dense"].at(0, left + team.thread).store(of_dense, where=passes_on)
+    waves.send(grad_x, product, cut.panel, (form.features - top, form.dim - left))
+    waves.sample["grad_dense"].at(0, left + waves.thread).store(of_dense, where=passes_on)
 
 
 def _spread(
-    team: Team,
-    form: Form,
+    waves: WaveGroup,
+    form: InteractionForm,
     corner: Sequence[Value],
     shape: Place,
     direct: SharedMatrix | None,
     mirror: SharedMatrix | None,
 ) -> None:
     """Read some lines of the packed triangle, lanes along them, into S as they lie and into its mirror image."""
-    k, pairs, (top, left) = team.k, form.pairs, corner
-    grad = team.sample["grad"].starting_at(0, form.dim)
+    k, pairs, (top, left) = waves.k, form.pairs, corner
+    grad = waves.sample["grad"].starting_at(0, form.dim)
     with k.when(pairs.reaches(top, left, shape)):
-        for row, column, downs in team.runs(shape, 1, _GRADIENT_BYTES // max(form.dtype.size, 4)):
+        for row, column, downs in waves.runs(shape, 1, _GRADIENT_BYTES // max(form.dtype.size, 4)):
             lines, partner = [top + row + down for down in downs], left + column
             loaded = [grad.at(0, pairs.start(line) + partner).load(where=pairs.holds(line, partner)) for line in lines]
             for down, line, value in zip(downs, lines, loaded, strict=True):

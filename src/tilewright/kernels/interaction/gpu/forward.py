@@ -13,14 +13,14 @@ from tilewright.builder.fragments import VECTOR_BYTES
 from tilewright.builder.shared_matrix import best_pitch
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.gpu.recipe import Recipe
-from tilewright.kernels.interaction.gpu.block import Block
-from tilewright.kernels.interaction.gpu.team import Staffing, Team, steps
-from tilewright.kernels.interaction.problem import Form
+from tilewright.kernels.interaction.gpu.wave_group import WaveGroup, WorkgroupLayout, steps
+from tilewright.kernels.interaction.gpu.wave_tile import WaveTile
+from tilewright.kernels.interaction.problem import InteractionForm
 
 
 @dataclass(frozen=True)
-class Forward:
-    form: Form
+class GpuForward:
+    form: InteractionForm
     recipe: Recipe
     side: int  # of a wave's block
     blocks: int  # along the side of a panel
@@ -61,28 +61,29 @@ class Forward:
 
     @property
     def shared_bytes(self) -> int:
-        """For one team."""
+        """For one wave group."""
         results = self.form.pairs.count if self.panels == 1 else self.span * self.square_pitch
         return max(min(self.panels, 2) * self.span * self.pitch, results) * self.form.dtype.size + 2 * VECTOR_BYTES
 
 
-def interaction(k: Builder, cut: Forward, staffing: Staffing) -> None:
+def interaction(k: Builder, cut: GpuForward, layout: WorkgroupLayout) -> None:
     form, is_whole = cut.form, cut.panels == 1
-    team, block = Team(k, form, staffing), Block(k, cut.recipe, (cut.side, cut.side))
-    top, left = (each * cut.span for each in _in_triangle(team.place, cut.panels))
+    waves, block = WaveGroup(k, form, layout), WaveTile(k, cut.recipe, (cut.side, cut.side))
+    top, left = (each * cut.span for each in _in_triangle(waves.place, cut.panels))
     row, column = (
-        each * cut.side for each in (_in_triangle(team.wave, cut.blocks) if is_whole else divmod(team.wave, cut.blocks))
+        each * cut.side
+        for each in (_in_triangle(waves.wave, cut.blocks) if is_whole else divmod(waves.wave, cut.blocks))
     )
     with k.shared_scope():
-        a = team.matrix("features", cut.span, cut.pitch)
-        b = a if is_whole else team.matrix("partners", cut.span, cut.pitch)
+        a = waves.matrix("features", cut.span, cut.pitch)
+        b = a if is_whole else waves.matrix("partners", cut.span, cut.pitch)
         for first in steps(k, 0, form.dim, cut.depth):
-            team.fetch_features(a, top, first, (cut.span, cut.depth))
+            waves.fetch_features(a, top, first, (cut.span, cut.depth))
             if not is_whole:
-                team.fetch_features(b, left, first, (cut.span, cut.depth))
-            team.await_fetches()
+                waves.fetch_features(b, left, first, (cut.span, cut.depth))
+            waves.await_fetches()
             with k.when(top == 0):
-                team.send(team.sample["out"].starting_at(0, first), a, (1, cut.depth), (1, form.dim - first))
+                waves.send(waves.sample["out"].starting_at(0, first), a, (1, cut.depth), (1, form.dim - first))
             among_themselves = partial(block.multiply_add, a.at(row, 0), None, cut.depth)
             with_others = partial(block.multiply_add, a.at(row, 0), b.at(column, 0), cut.depth)
             if not is_whole:
@@ -94,12 +95,12 @@ def interaction(k: Builder, cut: Forward, staffing: Staffing) -> None:
                 among_themselves()
             k.barrier()
     if is_whole:
-        _write_triangle(team, cut, block, row, column)
+        _write_triangle(waves, cut, block, row, column)
     else:
-        _write_panel(team, cut, block, (top, left), (row, column))
-    with k.when(team.writes & (top == 0)):
-        for place in k.range(team.thread, form.padding, team.threads):
-            team.sample["out"].at(0, form.dim + form.pairs.count + place).store(0)
+        _write_panel(waves, cut, block, (top, left), (row, column))
+    with k.when(waves.writes & (top == 0)):
+        for place in k.range(waves.thread, form.padding, waves.threads):
+            waves.sample["out"].at(0, form.dim + form.pairs.count + place).store(0)
 
 
 def _in_triangle(number: Value, side: int) -> tuple[Value, Value]:
@@ -109,38 +110,38 @@ def _in_triangle(number: Value, side: int) -> tuple[Value, Value]:
     return row, number - (row * (row + 1) >> 1) if side > 1 else row
 
 
-def _write_triangle(team: Team, cut: Forward, block: Block, row: Value, column: Value) -> None:
+def _write_triangle(waves: WaveGroup, cut: GpuForward, block: WaveTile, row: Value, column: Value) -> None:
     """A sample's pairs start at any address. Staged with the same skew, all but their ends move 16 bytes at a time."""
-    k, pairs, dtype = team.k, cut.form.pairs, cut.form.dtype
-    out = team.sample["out"].starting_at(0, cut.form.dim)
+    k, pairs, dtype = waves.k, cut.form.pairs, cut.form.dtype
+    out = waves.sample["out"].starting_at(0, cut.form.dim)
     piece = VECTOR_BYTES // dtype.size if out.access.column_stride == 1 else 1
     skew = out.origin.address().to(i32) // dtype.size & piece - 1
-    staged = team.shared("pairs", dtype, pairs.count + piece) + skew
+    staged = waves.shared("pairs", dtype, pairs.count + piece) + skew
     for down, across, value in block.elements(dtype, lower=cut.blocks == 1):
         line, partner = (column + across, row + down) if pairs.upper else (row + down, column + across)
         (staged + pairs.start(line) + partner).store(value, where=pairs.holds(line, partner))
     k.barrier()
     head = k.minimum((piece - skew) & piece - 1, pairs.count)
     tail = head + (pairs.count - head) // piece * piece
-    with k.when(team.writes):
+    with k.when(waves.writes):
         size = piece * dtype.size
-        for first in k.range(head + team.thread * piece, tail, team.threads * piece):
+        for first in k.range(head + waves.thread * piece, tail, waves.threads * piece):
             out.at(0, first).store((staged + first).load(piece, align=size), align=size)
-        odd = k.select(team.thread < head, team.thread, tail + team.thread - head)
+        odd = k.select(waves.thread < head, waves.thread, tail + waves.thread - head)
         with k.when(odd < pairs.count):
             out.at(0, odd).store((staged + odd).load())
 
 
 def _write_panel(
-    team: Team, cut: Forward, block: Block, corner: tuple[Value, Value], mine: tuple[Value, Value]
+    waves: WaveGroup, cut: GpuForward, block: WaveTile, corner: tuple[Value, Value], mine: tuple[Value, Value]
 ) -> None:
     """Through a square in shared memory, so that neighbouring lanes write neighbouring pairs."""
-    k, pairs, out = team.k, cut.form.pairs, team.sample["out"].starting_at(0, cut.form.dim)
-    square = team.matrix("pairs", cut.span, cut.square_pitch)
+    k, pairs, out = waves.k, cut.form.pairs, waves.sample["out"].starting_at(0, cut.form.dim)
+    square = waves.matrix("pairs", cut.span, cut.square_pitch)
     block.store((square.transposed if pairs.upper else square).at(*mine))
     k.barrier()
     top, left = corner[::-1] if pairs.upper else corner
-    for first, column, downs in team.runs((cut.span, cut.span), 1, at_once=4):
+    for first, column, downs in waves.runs((cut.span, cut.span), 1, at_once=4):
         for row in (first + down for down in downs):
-            with k.when(team.writes & (row < cut.span) & pairs.holds(top + row, left + column)):
+            with k.when(waves.writes & (row < cut.span) & pairs.holds(top + row, left + column)):
                 out.at(0, pairs.start(top + row) + left + column).store(square.at(row, column).origin.load())

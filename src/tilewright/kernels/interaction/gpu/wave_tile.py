@@ -11,14 +11,14 @@ from tilewright.builder.fragments import Place
 from tilewright.builder.shared_matrix import SharedMatrix
 from tilewright.kernels.gpu import pieces
 from tilewright.kernels.gpu.recipe import Recipe
-from tilewright.kernels.interaction.gpu.team import steps
+from tilewright.kernels.interaction.gpu.wave_group import steps
 
 _UNROLLED = 4  # steps of 16-bit fragments, whose loads would otherwise not run ahead of their products
 
 _Fragments = dict[int, Value]  # by their first row
 
 
-class Block:
+class WaveTile:
     def __init__(self, k: Builder, recipe: Recipe, shape: Place) -> None:
         self._k, self._recipe, self._mma = k, recipe, recipe.instruction
         self._rows, self._columns = range(0, shape[0], self._mma.m), range(0, shape[1], self._mma.n)

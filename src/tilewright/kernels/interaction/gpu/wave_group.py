@@ -8,7 +8,7 @@ from tilewright.builder import Builder, Pointer, Value
 from tilewright.builder.fragments import VECTOR_BYTES, Place
 from tilewright.builder.shared_matrix import SharedMatrix
 from tilewright.integers import ceil_div, round_up
-from tilewright.kernels.interaction.problem import Form, Sample
+from tilewright.kernels.interaction.problem import InteractionForm, Sample
 from tilewright.kernels.tensor import Index, Tensor
 
 _IN_REGISTERS = 8  # loads that a work-item has in flight, where they hold registers
@@ -18,11 +18,11 @@ _Extent = tuple[Index, Index]  # the rows and columns that exist, from a tile's 
 
 
 @dataclass(frozen=True)
-class Staffing:
-    waves: int  # of a team
-    teams: int  # of a workgroup, each with a sample of its own
+class WorkgroupLayout:
+    waves: int  # that serve one sample
+    samples: int  # of a workgroup, each with a wave group of its own
     places: int  # workgroups that share a sample
-    resident: int  # workgroups that a unit should have registers for
+    resident: int  # workgroups that an SM should have registers for
 
 
 def steps(k: Builder, start: Index, stop: int, step: int) -> Iterable[Value]:
@@ -30,21 +30,21 @@ def steps(k: Builder, start: Index, stop: int, step: int) -> Iterable[Value]:
     return [k.index(start)] if stop <= step else k.range(start, stop, step)
 
 
-class Team:
-    def __init__(self, k: Builder, form: Form, staffing: Staffing) -> None:
-        self.k, self._form, self._teams = k, form, staffing.teams
-        k.resident_groups, self.threads = staffing.resident, staffing.waves * k.machine.wave_size
+class WaveGroup:
+    def __init__(self, k: Builder, form: InteractionForm, layout: WorkgroupLayout) -> None:
+        self.k, self._form, self._samples = k, form, layout.samples
+        k.resident_groups, self.threads = layout.resident, layout.waves * k.machine.wave_size
         self._slot, self.thread = divmod(k.thread % k.threads, self.threads)
         self.wave = self.thread // k.machine.wave_size
-        group, self.place = divmod(k.group, staffing.places)
-        number, samples = group * staffing.teams + self._slot, k.argument("samples")
-        # A team past the end of the batch repeats the last sample, so that it meets every barrier, and writes nothing.
+        group, self.place = divmod(k.group, layout.places)
+        number, samples = group * layout.samples + self._slot, k.argument("samples")
+        # Waves past the end of the batch repeat the last sample, so that they meet every barrier, and write nothing.
         self.sample, self.writes = Sample(form, k.minimum(number, samples - 1)), number < samples
         k.machine.await_earlier_kernels(k)
 
     def shared(self, name: str, dtype: DType, count: int) -> Pointer:
         count = round_up(count, VECTOR_BYTES // dtype.size)
-        return self.k.shared(name, dtype, self._teams * count) + self._slot * count
+        return self.k.shared(name, dtype, self._samples * count) + self._slot * count
 
     def matrix(self, name: str, rows: int, pitch: int) -> SharedMatrix:
         return SharedMatrix(self.shared(name, self._form.dtype, rows * pitch), pitch)
