@@ -25,7 +25,8 @@ def fill(k, out: ir.Out):
 
 
 def gemm(x, out):
-    tw.blas.sgemm(tw.blas.Handle(), "N", "N", 4, 4, 4, 1, x.view(-1), 4, x.view(-1), 4, 0, out.view(-1), 4)
+    handle = tw.blas.Handle(str(x.device))
+    tw.blas.sgemm(handle, "N", "N", 4, 4, 4, 1, x.view(-1), 4, x.view(-1), 4, 0, out.view(-1), 4)
     return out
 
 
@@ -67,8 +68,9 @@ WATCHERS = [
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_call_that_would_be_missed_is_refused_before_it_writes(name):
-    (make, first), x, out = CALLS[name], torch.ones(4, 4), torch.zeros(4, 4)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_a_call_that_would_be_missed_is_refused_before_it_writes(device, name):
+    (make, first), x, out = CALLS[name], torch.ones(4, 4, device=device), torch.zeros(4, 4, device=device)
     call = make(x, out)
     for watch in WATCHERS:
         assert call(x).flatten()[0] == first

@@ -176,6 +176,14 @@ def test_a_vector_times_a_quantised_weight():
     assert_product(result, x, values(w))
 
 
+@EACH_DEVICE
+def test_int8_codes_are_whole_numbers_so_mxint8_needs_its_scales_divided(backend):
+    x, codes, scale_bytes = np.eye(32, dtype=f32), np.full((8, 32), 64, np.int8), np.full((8, 1), 127, np.uint8)
+    for scale, value in ((scale_bytes, 64), (2.0 ** (scale_bytes - 133.0), 1)):
+        weight = tw.Quantized(to_device(backend, codes), to_device(backend, scale), (1, 32))
+        assert (to_host(tw.matmul(to_device(backend, x), weight.T, target=backend.target), f32) == value).all()
+
+
 def test_a_plan_takes_other_codes_and_scales():
     first, (a, b) = factors(20, 136, 272, "1x128_128x128", exact=True), factors(20, 136, 272, "1x128_128x128")
     plan = tw.plan(*first, out_dtype=f32)

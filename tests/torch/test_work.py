@@ -32,8 +32,8 @@ def flops(function, *arguments):
     return counter.get_total_flops()
 
 
-def test_the_flop_counter_counts_as_it_does_for_torch():
-    assert flops(tw.torch.Linear(64, 64), torch.ones(4, 64)) == 32768
+def test_the_flop_counter_counts_as_it_does_for_torch(device):
+    assert flops(tw.torch.Linear(64, 64, device=device), torch.ones(4, 64, device=device)) == 32768
     for shapes in ([(3, 5), (5, 4)], [(2, 3, 5), (5, 4)], [(2, 3, 5), (2, 5, 4)]):
         tensors = drawn(*shapes)
         assert flops(with_gradients, tw.torch.matmul, tensors) == flops(with_gradients, torch.matmul, tensors)
@@ -54,10 +54,10 @@ def test_a_counter_inside_which_the_package_is_first_named_counts_too():
 
 @pytest.mark.parametrize("gradients", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_the_profiler_counts_a_product_once(gradients, autocast):
-    layer, x = tw.torch.Linear(64, 64), torch.ones(4, 64)
+def test_the_profiler_counts_a_product_once(device, gradients, autocast):
+    layer, x = tw.torch.Linear(64, 64, device=device), torch.ones(4, 64, device=device)
     cpu = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
-    with cpu as profile, torch.set_grad_enabled(gradients), torch.autocast("cpu", enabled=autocast):
+    with cpu as profile, torch.set_grad_enabled(gradients), torch.autocast(device, enabled=autocast):
         layer(x)
     names = [event.name for event in profile.events()]
     assert [name for name in names if name.endswith(("matmul", "mm"))] == ["tilewright::matmul"]
