@@ -1,9 +1,11 @@
-"""Kernel families for CPUs."""
+"""Kernel families for CPUs, in the words of BLIS.
+
+A kernel is made of a tile scheduler, loaders, a microkernel and an epilogue, each in the module of that name.
+"""
 
 from tilewright.kernels.cpu import dots, packed, streamed, tiny
 from tilewright.kernels.cpu.arithmetic import Arithmetic
-from tilewright.kernels.cpu.blocks import CLOCK
-from tilewright.kernels.cpu.skinny import BYTES_A_CYCLE
+from tilewright.kernels.cpu.family import BYTES_A_CYCLE, CLOCK
 from tilewright.kernels.instance import Instance
 from tilewright.problem import Gemm
 from tilewright.targets.chips import Cpu

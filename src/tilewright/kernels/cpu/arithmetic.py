@@ -96,17 +96,17 @@ class Arithmetic:
             return self.dot.multiply_add(left.splat(sums.width), right, sums)
         return sums.k.fma(left, right, sums)
 
-    def register_refusal(self, rows: int, vectors: int) -> str | None:
+    def register_refusal(self, mr: int, vectors: int) -> str | None:
         """The right factors stay in registers while each left one passes, unless there is only one of those."""
-        held = vectors + 1 if rows > 1 else self.parts + 1
-        needed, chip = rows * self.parts * vectors + held + (self.slots > 1), self.chip
+        held = vectors + 1 if mr > 1 else self.parts + 1
+        needed, chip = mr * self.parts * vectors + held + (self.slots > 1), self.chip
         if needed > chip.registers:
             return f"it needs {needed} vector registers, and {chip.name} has {chip.registers}"
         return None
 
-    def step_cycles(self, rows: int, vectors: int) -> float:
+    def step_cycles(self, mr: int, vectors: int) -> float:
         """A core starts two FMAs and two loads a cycle, and an FMA's result takes four."""
-        loads, products = rows * self.parts + vectors, rows * self.parts * vectors
+        loads, products = mr * self.parts + vectors, mr * self.parts * vectors
         return max(products * self.slots / 2, 4) + 0.1 * loads + max(loads - 0.8 * products, 0) / 2
 
 

@@ -1,22 +1,21 @@
 """The innermost loop: a tile of sums that stays in vector registers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.builder.values import add
 from tilewright.kernels.cpu.arithmetic import Arithmetic
-from tilewright.kernels.cpu.packing import Packer
 
 
 class RegisterTile:
-    """`rows` x `vectors` vectors of sums. Each row starts as `initial`, or else at zero."""
+    """mr rows of so many `vectors` of sums. Each row starts as `initial`, or else at zero."""
 
     def __init__(
-        self, k: Builder, arithmetic: Arithmetic, rows: int, vectors: int, initial: Sequence[Value] = ()
+        self, k: Builder, arithmetic: Arithmetic, mr: int, vectors: int, initial: Sequence[Value] = ()
     ) -> None:
-        self._k, self._arithmetic, self._rows = k, arithmetic, rows
+        self._k, self._arithmetic = k, arithmetic
         initial = initial or [k.constant(0, arithmetic.sums, arithmetic.lanes).parts] * vectors
-        self._sums = [[k.variable(each) for each in initial] for _ in range(rows * arithmetic.parts)]
+        self._sums = [[k.variable(each) for each in initial] for _ in range(mr * arithmetic.parts)]
 
     def multiply_add(self, lefts: Sequence[Pointer], rights: Sequence[Value], width: int = 1) -> None:
         """Each left factor, of `width` words, is fetched just before its use, so that one register serves them all."""
@@ -24,11 +23,6 @@ class RegisterTile:
         for factor, row in zip(factors, self._sums, strict=True):
             for right, held in zip(rights, row, strict=True):
                 held.value = self._arithmetic.multiply_add(factor, right.parts, held.value)
-
-    def add_outer_product(self, a: Packer, panel: Pointer, b: Callable[[Value], Sequence[Value]], step: Value) -> None:
-        """Of one column of a's panel with the row that `b` reads."""
-        column = panel + step * a.depth_step
-        self.multiply_add([column + more * a.row_step for more in range(self._rows)], b(step))
 
     def totals(self) -> list[list[Value]]:
         sums = [[held.value for held in row] for row in self._sums]

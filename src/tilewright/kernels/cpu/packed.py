@@ -1,139 +1,128 @@
-"""The packed family: both factors are copied into cache-sized panels, which a microkernel sweeps."""
+"""The packed family: both factors are copied into cache-sized blocks, which a microkernel sweeps."""
 
-from dataclasses import dataclass
 from functools import partial
 
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.cpu.arithmetic import Arithmetic
-from tilewright.kernels.cpu.blocks import CLOCK, Block, Blocking, automatic_splits
+from tilewright.kernels.cpu.epilogue import BufferedEpilogue
+from tilewright.kernels.cpu.family import CLOCK, Blocked, schedule_tiles
+from tilewright.kernels.cpu.loaders import BlockLoaderB, PanelLoaderA, loader_for_a
 from tilewright.kernels.cpu.microkernel import RegisterTile
-from tilewright.kernels.cpu.panels import PassingPanels, RightPanels, left_panels_for
 from tilewright.kernels.cpu.runs import prefetch_run, short_run_cycles, unrolled
+from tilewright.kernels.cpu.scheduler import Blocking, MacroTile
 from tilewright.kernels.cpu.underflow import would_flush
-from tilewright.kernels.instance import Instance
+from tilewright.kernels.tensor import Tensor
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Cpu
 from tilewright.targets.launch import Kernel, Schedule
 
-_DEPTH_BYTES = 2048  # of k in a turn: a panel of a then fills under half of the first-level cache
-_BLOCK_COLUMNS = 4096
+_KC_BYTES = 2048  # a micro-panel of a then fills under half of the first-level cache
+_MAX_NC = 4096
 _DEEP_BYTES = 256  # of k; with less, the panels stay near the core, and fetching them ahead only costs time
 _L2_VECTOR_CYCLES = 2.4  # between vectors that stream from the second-level cache
 
 
-@dataclass(frozen=True)
-class Packed(Instance[Cpu]):
-    rows: int
-    vectors: int
-
+class Packed(Blocked):
     @property
     def name(self) -> str:
-        return f"packed_{self.rows}x{self.vectors}v"
+        return f"packed_{self.mr}x{self.vectors}v"
 
     def refusal(self, problem: Gemm, chip: Cpu) -> str | None:
-        return Arithmetic.fastest(problem.form, chip).register_refusal(self.rows, self.vectors)
+        return Arithmetic.fastest(problem.form, chip).register_refusal(self.mr, self.vectors)
 
     def is_batch_invariant(self, problem: Gemm, splits: int) -> bool:
         return True
 
-    def split_choices(self, problem: Gemm, chip: Cpu) -> tuple[int]:
-        return (automatic_splits(problem),)
-
     def seconds(self, problem: Gemm, chip: Cpu, splits: int) -> float:
         arithmetic = Arithmetic.fastest(problem.form, chip)
         lanes, steps = arithmetic.lanes, ceil_div(problem.k, arithmetic.depth)
-        down, across = ceil_div(problem.m, self.rows), ceil_div(problem.n, self.vectors * lanes)
-        step = max(arithmetic.step_cycles(self.rows, self.vectors), self.vectors * _L2_VECTOR_CYCLES)
-        multiplying = down * across * (step * steps + 3 * self.rows * self.vectors + 20)
-        rows, columns = down * self.rows, across * self.vectors * lanes
-        most_rows = left_panels_for(problem.form.a, arithmetic, _is_deep(problem, arithmetic)).most_rows
-        copied = steps * (rows * ceil_div(problem.n, 1024) + columns * ceil_div(problem.m, most_rows))
+        down, across = ceil_div(problem.m, self.mr), ceil_div(problem.n, self.vectors * lanes)
+        step = max(arithmetic.step_cycles(self.mr, self.vectors), self.vectors * _L2_VECTOR_CYCLES)
+        multiplying = down * across * (step * steps + 3 * self.mr * self.vectors + 20)
+        rows, columns = down * self.mr, across * self.vectors * lanes
+        max_mc = loader_for_a(problem.form.a, arithmetic, _is_deep(problem, arithmetic)).max_mc
+        copied = steps * (rows * ceil_div(problem.n, 1024) + columns * ceil_div(problem.m, max_mc))
         edge = short_run_cycles(problem.b.dtype, self.vectors * lanes, chip) * problem.k * (columns > problem.n)
         packing = copied * problem.form.accumulator.size / 5.5 + edge * problem.b.row_major
         return problem.batch * (multiplying + packing + 300) / CLOCK
 
-    def span(self, arithmetic: Arithmetic) -> int:
-        """The columns of b that are packed at once. They fill half of the second-level cache."""
-        width = self.vectors * arithmetic.lanes
-        return round_up(arithmetic.chip.cache_bytes // 2 // _DEPTH_BYTES - width // 2, width)
+    def block_columns(self, arithmetic: Arithmetic) -> int:
+        """Those of b that are packed at once. They fill half of the second-level cache."""
+        nr = self.vectors * arithmetic.lanes
+        return round_up(arithmetic.chip.cache_bytes // 2 // _KC_BYTES - nr // 2, nr)
 
     def schedule(self, problem: Gemm, chip: Cpu, splits: int) -> Schedule:
         arithmetic = Arithmetic.fastest(problem.form, chip)
         lanes, is_deep = arithmetic.lanes, _is_deep(problem, arithmetic)
-        left = left_panels_for(problem.form.a, arithmetic, is_deep)
-        # Where spans share no packing, a tall one is work enough for a block, and more blocks even out the threads.
-        spans = max(left.most_rows // problem.m, 1) if left is PassingPanels else _BLOCK_COLUMNS
-        most = left.most_rows, min(spans * self.span(arithmetic), _BLOCK_COLUMNS)
-        blocking = Blocking((self.rows, self.vectors * lanes), most, edge_cost=(left.copy_cost * lanes, 1.5 * lanes))
+        loader = loader_for_a(problem.form.a, arithmetic, is_deep)
+        # Where b's blocks share no packing of a, a tall tile needs only one, and more tiles even out the threads.
+        blocks = max(loader.max_mc // problem.m, 1) if loader is PanelLoaderA else _MAX_NC
+        max_nc = min(blocks * self.block_columns(arithmetic), _MAX_NC)
+        edge_cost = loader.copy_cost * lanes, 1.5 * lanes
+        blocking = Blocking(self.mr, self.vectors * lanes, loader.max_mc, max_nc, edge_cost)
         kernel = Kernel(packed_gemm, (problem.form.unaligned, self, chip, is_deep))
-        return blocking.schedule(kernel, problem, splits, self.seconds(problem, chip, splits))
+        return schedule_tiles(kernel, problem, blocking, splits, self.seconds(problem, chip, splits))
 
 
 def _is_deep(problem: Gemm, arithmetic: Arithmetic) -> bool:
     return problem.k * arithmetic.left.value.size > _DEEP_BYTES
 
 
-def packed_gemm(k: Builder, form: Form, tile: Packed, chip: Cpu, is_deep: bool) -> None:
-    """A panel of a stays in the first-level cache while a span of b streams past it from the second."""
+def packed_gemm(k: Builder, form: Form, instance: Packed, chip: Cpu, is_deep: bool) -> None:
+    """A micro-panel of a stays in the first-level cache while a block of b streams past it from the second."""
     arithmetic = Arithmetic.fastest(form, chip)
-    most, width = _DEPTH_BYTES // arithmetic.left.value.size, tile.vectors * arithmetic.lanes
-    block, span = Block(k, form, arithmetic.lanes), tile.span(arithmetic)
-    a = left_panels_for(form.a, arithmetic, is_deep)(k, block.a, arithmetic, tile.rows, most)
-    b = RightPanels(k, arithmetic, width, span, most, is_deep)
+    mr, nr, kc = instance.mr, instance.vectors * arithmetic.lanes, _KC_BYTES // arithmetic.left.value.size
+    tile, block_columns = MacroTile.dense(k, form), instance.block_columns(arithmetic)
+    epilogue = BufferedEpilogue(tile, arithmetic.lanes)
+    a = loader_for_a(form.a, arithmetic, is_deep)(k, tile.operands.a, arithmetic, mr, kc)
+    b = BlockLoaderB(k, arithmetic, nr, block_columns, kc, is_deep)
 
     def fetch_next_panel(row: Value, column: Value, step: Value) -> None:
-        """The tiles of a span share out its rows."""
-        share = ceil_div(tile.rows, span // width)
-        last = k.minimum(row + 2 * tile.rows, block.rows) - 1
+        """The register tiles along a block of b share out its rows."""
+        share, last = ceil_div(mr, block_columns // nr), k.minimum(row + 2 * mr, tile.rows) - 1
         for more in range(share) if is_deep else ():
-            a.prefetch(k.minimum(row + tile.rows + column // width * share + more, last), step)
+            a.prefetch(k.minimum(row + mr + column // nr * share + more, last), step)
 
-    def turn(start: Value, depth: Value) -> None:
-        stores = (start + depth >= block.depth) & block.is_whole
-        only_turn, steps = stores & (start == 0), k.ceil_div(depth, arithmetic.depth)
+    def rank_kc_update(a_source: Tensor, b_source: Tensor, buffer: Pointer, start: Value, depth: Value) -> None:
+        stores = (start + depth >= tile.depth) & epilogue.needs_one_pass
+        is_only_block, steps = stores & (start == 0), k.ceil_div(depth, arithmetic.depth)
 
-        def sweep_span(
-            panel: Pointer, strip: Pointer, row: Value, first: Value, columns: Value, way: Arithmetic
-        ) -> None:
-            for column in k.range(0, columns, width):
-                for down in range(tile.rows):
-                    prefetch_run(strip + down * block.pitch + column, width)
+        def rank_1_update(sums: RegisterTile, panel: Pointer, column: Value, step: Value) -> None:
+            sums.multiply_add(a.packer.column(panel, step), b.row(column, step))
+
+        def across(panel: Pointer, strip: Pointer, row: Value, first: Value, columns: Value, way: Arithmetic) -> None:
+            for column in k.range(0, columns, nr):
+                for down in range(mr):
+                    prefetch_run(strip + down * epilogue.pitch + column, nr)
                     with k.when(stores):
-                        prefetch_run(block.out.at(row + down, first + column), width)
-                sums = RegisterTile(k, way, tile.rows, tile.vectors, b.initial_sums(column))
-                step = partial(sums.add_outer_product, a.packer, panel, partial(b.row, column))
-                unrolled(steps, way.unroll, step, partial(fetch_next_panel, row, column))
-                sums.add_into(strip + column, block.pitch, is_first=start == 0)
+                        prefetch_run(epilogue.out.at(row + down, first + column), nr)
+                sums = RegisterTile(k, way, mr, instance.vectors, b.initial_sums(column))
+                update = partial(rank_1_update, sums, panel, column)
+                unrolled(steps, way.unroll, update, partial(fetch_next_panel, row, column))
+                sums.add_into(strip + column, epilogue.pitch, is_first=start == 0)
 
-        a.start_turn(block.a.starting_at(0, start), block.rows, depth)
-        for first in k.range(0, block.columns, span):
-            columns = k.minimum(span, block.columns - first)
-            b.fill(block.b.starting_at(start, first), columns, depth)
-            for row in k.range(0, block.rows, tile.rows):
-                # Sums that need no second turn all pass through the same few cache lines.
-                panel, strip = a.panel(row), block.sums + k.select(only_turn, 0, row * block.pitch + first)
-                sweep = partial(sweep_span, panel, strip, row, first, columns)
+        a.load(a_source.starting_at(0, start), tile.rows, depth)
+        for first in k.range(0, tile.columns, block_columns):
+            columns = k.minimum(block_columns, tile.columns - first)
+            b.load(b_source.starting_at(start, first), columns, depth)
+            for row in k.range(0, tile.rows, mr):
+                # Sums that need no second block of K all pass through the same few cache lines.
+                panel, strip = a.panel(row), buffer + k.select(is_only_block, 0, row * epilogue.pitch + first)
+                sweep = partial(across, panel, strip, row, first, columns)
                 if arithmetic.may_flush:
                     is_tiny = would_flush(a.packer.least.biased(), b.packer.least.biased())
                     k.branch(is_tiny, partial(sweep, arithmetic.emulated), partial(sweep, arithmetic))
                 else:
                     sweep(arithmetic)
                 with k.when(stores):
-                    block.store(strip, row, first, k.minimum(tile.rows, block.rows - row), columns)
+                    epilogue.store(strip, row, first, k.minimum(mr, tile.rows - row), columns)
 
-    for _ in block.passes(stores_whole=True):
-        for start, depth in block.turns(most):
-            turn(start, depth)
+    for a_source, b_source, buffer in epilogue.passes():
+        for start, depth in tile.k_blocks(kc):
+            rank_kc_update(a_source, b_source, buffer, start, depth)
+    epilogue.finish(stored_early=True)
 
 
-INSTANCES = (
-    Packed(6, 4),
-    Packed(8, 3),
-    Packed(12, 2),
-    Packed(6, 2),
-    Packed(4, 3),
-    Packed(8, 1),
-    Packed(3, 4),
-    Packed(3, 2),
-)
+_REGISTER_TILES = (6, 4), (8, 3), (12, 2), (6, 2), (4, 3), (8, 1), (3, 4), (3, 2)
+INSTANCES = tuple(Packed(mr, vectors) for mr, vectors in _REGISTER_TILES)

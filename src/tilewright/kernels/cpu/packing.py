@@ -1,8 +1,8 @@
 """Copying blocks of the factors into scratch, as the words that a microkernel takes and in the order that it does."""
 
+from abc import ABC, abstractmethod
 from functools import partial, reduce
 from operator import or_
-from typing import TypeAlias
 
 from tilewright.arrays.dtypes import u8, u16
 from tilewright.builder import Builder, Pointer, Value
@@ -15,29 +15,36 @@ _LINES_AT_ONCE = 8  # that a packer reads side by side: few enough for the hardw
 _ROWS_AHEAD = 2
 
 
-def _padded(depth: int, words: Words) -> int:
-    """The words of a row, and a cache line more, so that rows spread over the cache's sets."""
-    return depth // words.depth + CACHE_LINE // words.dtype.size
+class Packer(ABC):
+    """Scratch for up to `capacity` rows of kc, in micro-panels of `height` rows."""
 
+    least: LeastExponent  # of what was packed last
 
-class PackedRows:
-    """Up to `capacity` rows of `depth`, each contiguous. A microkernel reads them `height` at a time."""
-
-    least: LeastExponent  # of the last fill
-
-    def __init__(self, k: Builder, name: str, words: Words, height: int, capacity: int, depth: int) -> None:
+    def __init__(self, k: Builder, name: str, words: Words, height: int, capacity: int, kc: int) -> None:
         self._k, self._words, self._height = k, words, height
-        self.row_step, self.depth_step = _padded(depth, words), 1
-        self._memory = k.shared(name, words.dtype, (capacity + height) * self.row_step, align=CACHE_LINE)
+        self._spacing = kc // words.depth + CACHE_LINE // words.dtype.size  # a line more spreads rows over the sets
+        self._memory = k.shared(name, words.dtype, (capacity + height) * self._spacing, align=CACHE_LINE)
 
     def panel(self, row: Index) -> Pointer:
-        return self._memory + row * self.row_step
+        return self._memory + row * self._spacing
 
-    def fill(self, source: Tensor, rows: Value, depth: Value, *, fetch_ahead: bool = False) -> None:
-        """The last row is repeated to fill its panel, and each row's last vector is filled with zeros.
+    @abstractmethod
+    def column(self, panel: Pointer, step: Value) -> list[Pointer]:
+        """Each row's word for one step along k."""
 
-        Where the copy is a large part of the work, `fetch_ahead` keeps more misses in flight.
-        """
+    @abstractmethod
+    def pack(self, source: Tensor, rows: Value, depth: Value, *, fetch_ahead: bool = False) -> None:
+        """Where the copy is a large part of the work, `fetch_ahead` keeps more misses in flight."""
+
+
+class RowPacker(Packer):
+    """Each row is contiguous."""
+
+    def column(self, panel: Pointer, step: Value) -> list[Pointer]:
+        return [panel + step + row * self._spacing for row in range(self._height)]
+
+    def pack(self, source: Tensor, rows: Value, depth: Value, *, fetch_ahead: bool = False) -> None:
+        """The last row is repeated to fill its micro-panel, and each row's last vector is filled with zeros."""
         k, words = self._k, self._words
         width, self.least = words.lanes * words.depth, LeastExponent(k, words, words.lanes)
 
@@ -51,27 +58,19 @@ class PackedRows:
             sweep(depth, width, partial(copy, row))
 
 
-class PackedPanels:
-    """Up to `capacity` rows of `depth`, in panels of `height` rows that hold one column of words after another."""
+class ColumnPacker(Packer):
+    """A micro-panel holds one column of words after another."""
 
-    least: LeastExponent  # of the last fill
+    def column(self, panel: Pointer, step: Value) -> list[Pointer]:
+        return [panel + step * self._height + row for row in range(self._height)]
 
-    def __init__(self, k: Builder, name: str, words: Words, height: int, capacity: int, depth: int) -> None:
-        self._k, self._words, self._height = k, words, height
-        self.row_step, self.depth_step = 1, height
-        self._spacing = _padded(depth, words)  # of panels, for each of their rows
-        self._memory = k.shared(name, words.dtype, (capacity + height) * self._spacing, align=CACHE_LINE)
-
-    def panel(self, row: Index) -> Pointer:
-        return self._memory + row * self._spacing
-
-    def fill(self, source: Tensor, rows: Value, depth: Value, *, fetch_ahead: bool = False) -> None:
+    def pack(self, source: Tensor, rows: Value, depth: Value, *, fetch_ahead: bool = False) -> None:
         if source.access.row_major:
-            self._fill_by_transposing(source, rows, depth)
+            self._pack_by_transposing(source, rows, depth)
         else:
-            self._fill_by_copying(source, rows, depth, fetch_ahead)
+            self._pack_by_copying(source, rows, depth, fetch_ahead)
 
-    def _fill_by_copying(self, source: Tensor, rows: Value, depth: Value, fetch_ahead: bool) -> None:
+    def _pack_by_copying(self, source: Tensor, rows: Value, depth: Value, fetch_ahead: bool) -> None:
         k, words, columns = self._k, self._words, source.transposed
         width = words.lanes if self._height % words.lanes == 0 else self._height
         steps, at_once = k.ceil_div(depth, words.depth), _LINES_AT_ONCE // words.depth
@@ -100,7 +99,7 @@ class PackedPanels:
         for start in k.range(0, steps, at_once):
             sweep(rows, self._height, partial(copy, start))
 
-    def _fill_by_transposing(self, source: Tensor, rows: Value, depth: Value) -> None:
+    def _pack_by_transposing(self, source: Tensor, rows: Value, depth: Value) -> None:
         """Vectors are put together from 16-byte pieces of rows, so that no shuffle has to cross pieces."""
         k, lanes, side = self._k, self._words.lanes, 16 // self._words.dtype.size
         self.least = LeastExponent(k, self._words, lanes)
@@ -121,9 +120,6 @@ class PackedPanels:
             (target + (first // words.depth + step) * self._height).store(self.least.watch(vector))
 
 
-Packer: TypeAlias = PackedRows | PackedPanels
-
-
 def _interleave(a: Value, b: Value, side: int, start: int) -> Value:
     """In each piece of `side` elements, alternate a's and b's from `start` on."""
     picks = [piece + start + step for piece in range(0, a.width, side) for step in range(side // 2)]
@@ -132,4 +128,4 @@ def _interleave(a: Value, b: Value, side: int, start: int) -> Value:
 
 def packer_for(source: Tensor) -> type[Packer]:
     """For an operand that is only broadcast from, and so can keep the orientation that it has."""
-    return PackedRows if source.access.row_major else PackedPanels
+    return RowPacker if source.access.row_major else ColumnPacker

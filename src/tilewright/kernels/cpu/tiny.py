@@ -8,7 +8,7 @@ from tilewright.arrays.dtypes import boolean
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.integers import ceil_div
 from tilewright.kernels.cpu.arithmetic import Arithmetic
-from tilewright.kernels.cpu.blocks import CLOCK
+from tilewright.kernels.cpu.family import CLOCK
 from tilewright.kernels.cpu.runs import prefetch_run
 from tilewright.kernels.instance import Instance
 from tilewright.kernels.operands import Operands, gemm_arguments
@@ -91,14 +91,14 @@ def _multiply_patch(
             for right, total in zip(rights, held, strict=True):
                 total.value = k.fma(left, right, total.value)
 
-    turn = max(_UNROLLED_FMAS // (len(rows) * len(columns)), 1)
+    unroll = max(_UNROLLED_FMAS // (len(rows) * len(columns)), 1)
     with k.when(operands.k > 0 if operands.form.gate else k.constant(True, boolean)):
-        for first in k.range(0, depth - depth % turn, turn) if depth >= turn else ():
-            meanwhile(first, turn)
-            for more in range(turn):
+        for first in k.range(0, depth - depth % unroll, unroll) if depth >= unroll else ():
+            meanwhile(first, unroll)
+            for more in range(unroll):
                 step(first + more)
-        meanwhile(depth - depth % turn, depth % turn)
-        for index in range(depth - depth % turn, depth):
+        meanwhile(depth - depth % unroll, depth % unroll)
+        for index in range(depth - depth % unroll, depth):
             step(index)
     for row, held in zip(rows, sums, strict=True):
         for column, start, total in zip(columns, starts, held, strict=True):

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from tilewright.integers import ceil_div, round_up
-from tilewright.kernels.cpu.blocks import CLOCK
-from tilewright.kernels.cpu.skinny import BYTES_A_CYCLE
+from tilewright.kernels.cpu.family import BYTES_A_CYCLE, CLOCK
 from tilewright.kernels.interaction.cpu.backward import CpuBackward, interaction_backward
 from tilewright.kernels.interaction.cpu.forward import CpuForward, interaction
 from tilewright.kernels.interaction.cpu.sums import RegisterSums

@@ -1,0 +1,82 @@
+"""The CPU's tile scheduler: a workgroup takes one mc x nc macro-tile of the result, and one slice of K.
+
+No sum's order depends on mc or nc, so they can follow the number of threads without changing a bit.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright.builder import Builder, Value
+from tilewright.integers import ceil_div, round_up
+from tilewright.kernels.operands import Operands
+from tilewright.kernels.splitting import share_of
+from tilewright.problem import Form, Gemm
+from tilewright.targets.host.machine import return_if_cancelled
+
+SLICE_GRAIN = 32  # slices start on multiples of this many elements of K
+
+
+@dataclass(frozen=True)
+class MacroTile:
+    """In a kernel: all that the other parts learn of a workgroup's work. Another domain finds it in another way."""
+
+    operands: Operands  # of its own product
+    number: Value
+    split: Value
+    splits: Value
+    row: Value
+    column: Value
+    rows: Value
+    columns: Value
+    first_k: Value
+    depth: Value
+
+    @classmethod
+    def dense(cls, k: Builder, form: Form) -> "MacroTile":
+        """Products follow each other, and their tiles go row by row."""
+        splits, operands, mc, nc = k.argument("splits"), Operands(k, form), k.argument("mc"), k.argument("nc")
+        number, split = divmod(k.group, splits)
+        down, across = k.ceil_div(operands.m, mc), k.ceil_div(operands.n, nc)
+        product, place = divmod(number, down * across)
+        operands, row, column = operands.product(product), place // across * mc, place % across * nc
+        rows, columns = k.minimum(mc, operands.m - row), k.minimum(nc, operands.n - column)
+        first, count = share_of(divmod(k.ceil_div(operands.k, SLICE_GRAIN), splits), split)
+        depth = k.maximum(k.minimum(count * SLICE_GRAIN, operands.k - first * SLICE_GRAIN), 0)
+        return cls(operands, number, split, splits, row, column, rows, columns, first * SLICE_GRAIN, depth)
+
+    def k_blocks(self, kc: Value | int) -> Iterator[tuple[Value, Value]]:
+        """A loop over the start and depth of even parts of the slice, of at most kc. An empty slice still has one."""
+        k = self.depth.k
+        count = k.maximum(k.ceil_div(self.depth, kc), 1)
+        length = k.minimum(k.ceil_div(self.depth, count * 16) * 16, kc)
+        for block in k.range(0, count):
+            return_if_cancelled(k)
+            yield block * length, k.maximum(k.minimum(length, self.depth - block * length), 0)
+
+
+class Blocking(NamedTuple):
+    """On the host: the macro-tiles that a family can work on."""
+
+    mr: int  # they are whole register tiles of mr x nr
+    nr: int
+    max_mc: int
+    max_nc: int
+    edge_cost: tuple[float, float]  # of reading a row of a, and a column of b, in multiply-adds
+
+    def best(self, problem: Gemm, splits: int, threads: int, widest: Callable[[int], int]) -> tuple[int, int]:
+        """The mc and nc, of at most `widest(mc)`, with which the busiest thread has least to do."""
+        copies, fewest, shapes = problem.batch * splits, ceil_div(problem.m, self.max_mc // self.mr * self.mr), []
+        for down in range(fewest, fewest + min(threads, 32) + 1):
+            mc = round_up(ceil_div(problem.m, down), self.mr)
+            stacked = copies * ceil_div(problem.m, mc)
+            least = ceil_div(problem.n, min(self.max_nc, widest(mc)) // self.nr * self.nr)
+            for across in {least, least + 1, max(round_up(least * stacked, threads) // stacked, least)}:
+                shapes.append((mc, round_up(ceil_div(problem.n, across), self.nr)))
+
+        def busiest(shape: tuple[int, int]) -> float:
+            mc, nc = shape
+            waves = ceil_div(copies * ceil_div(problem.m, mc) * ceil_div(problem.n, nc), threads)
+            return waves * (mc * nc + self.edge_cost[0] * mc + self.edge_cost[1] * nc)
+
+        return min(sorted(shapes), key=busiest)
