@@ -21,7 +21,7 @@ class Instance(ABC, Generic[ChipType]):
     def name(self) -> str:
         """Stable from release to release, since programs and tuning files hold it."""
 
-    def is_niche(self, problem: Gemm) -> bool:
+    def has_compile_penalty(self, problem: Gemm) -> bool:
         """Whether it suits only a narrow range of sizes, so that each use is likely to cost a compile."""
         return False
 

@@ -80,7 +80,7 @@ class Tiled(Instance[Gpu]):
     def name(self) -> str:
         return f"tiled_{self.m}x{self.n}x{self.line_bytes}B_w{'x'.join(map(str, self.waves))}" + "_split" * self.split
 
-    def is_niche(self, problem: Gemm) -> bool:
+    def has_compile_penalty(self, problem: Gemm) -> bool:
         """Short of 16 bytes, each alignment is a kernel of its own, and single bytes have the most."""
         is_aligned = min(problem.a.line_alignment, problem.b.line_alignment) == ALIGNMENT
         gathers_bytes = problem.form.operand.bits == 8 and not problem.a.row_major

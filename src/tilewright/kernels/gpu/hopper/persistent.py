@@ -54,7 +54,7 @@ class Persistent(HopperInstance):
         flags = "_pingpong" * self.pingpong + f"_pair{self.pair}" * bool(self.pair) + "_swapped" * self.swapped
         return f"hopper_{self.m}x{self.n}{flags}"
 
-    def is_niche(self, problem: Gemm) -> bool:
+    def has_compile_penalty(self, problem: Gemm) -> bool:
         if self.m != 128 or self.pair or self.pingpong:
             return True
         if problem.form.operand.bits >= 32:  # whose tiles do not narrow

@@ -53,7 +53,7 @@ class Sliced(HopperInstance):
     def name(self) -> str:
         return f"hopper_sliced_{self.m}x{self.n}"
 
-    def is_niche(self, problem: Gemm) -> bool:
+    def has_compile_penalty(self, problem: Gemm) -> bool:
         """f32 spends longer on each row of the left operand, and so favours other tiles."""
         operand = problem.form.operand
         rare = ((16, 64), (32, 64)) if operand is f32 else ((128, 64), (32, 128))
