@@ -24,7 +24,7 @@ A, B = factors(9, 7, 33, f32)
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch):
     monkeypatch.setattr(cpu, "settle", lambda: None)
-    monkeypatch.setattr(timing.Timer.block, "__defaults__", (0.0005,))
+    monkeypatch.setattr(timing, "BLOCK_SECONDS", 0.0005)
 
 
 def honest(a, b, out):
@@ -200,21 +200,21 @@ def test_the_gpu_rig_records_clock_and_power_and_sees_an_empty_graph(graphs, mon
         ("MAX_SETS", 3),
     ):
         monkeypatch.setattr(cuda, name, value)
-    arena, a, b = Arena(cuda.CudaRig(), graphs=graphs), torch.from_numpy(A), torch.from_numpy(B)[:, :1].expand(33, 7)
+    arena, a, b = Arena(cuda.CudaRig(graphs=graphs)), torch.from_numpy(A), torch.from_numpy(B)[:, :1].expand(33, 7)
     found = Contest(arena, a, b, a @ b, None, {}).hold("fn", honest, None, 1)
     if graphs:
         assert "replayed from a graph" in str(found)
     else:
         assert found.conditions == found.peers["cuBLAS"].conditions == (1755, 690)
         assert "1755 MHz   690 W" in str(found)
-    timers = arena.timers([lambda x: int] * 2, [None])
+    timers = arena.rig.timers([lambda x: int] * 2, [None])
     assert timing.race(*timers, rounds=1).conditions == (1755, 690)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("graphs", [False, True])
 def test_a_kernel_is_timed_on_the_gpu_with_its_clock_and_power(graphs, monkeypatch):
-    monkeypatch.setattr(timing.Timer.block, "__defaults__", (0.03,))
+    monkeypatch.setattr(timing, "BLOCK_SECONDS", 0.03)
     a, b = (torch.from_numpy(each).cuda() for each in factors(1024, 1024, 1024, f16, "NT"))
     assert not tw.bench.compare(lambda a, b, out: None, a, b, graphs=graphs)
     found = tw.bench.compare(lambda a, b, out: tw.matmul(a, b, out=out), a, b, rounds=1, graphs=graphs)

@@ -79,7 +79,7 @@ def test_graphs_hold_equally_many_calls_and_last_a_millisecond(fake):
     assert fast.calls == slow.calls
     assert fast.calls % 7 == 0
     assert all(sum(graph.work) >= 1e-3 for graph in fake.graphs[-2:])
-    assert (fast.block(), slow.block()) == pytest.approx((3e-6, 20e-6))
+    assert (fast.settled_block(), slow.settled_block()) == pytest.approx((3e-6, 20e-6))
 
 
 @pytest.mark.parametrize(

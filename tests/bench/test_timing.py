@@ -15,7 +15,7 @@ def test_a_block_lasts_long_enough_and_gives_the_time_of_one_call():
         spent.append(count * 3e-4)
         return spent[-1]
 
-    assert Timer(run, calls=10).block() == pytest.approx(3e-5)
+    assert Timer(run, calls=10).settled_block() == pytest.approx(3e-5)
     assert BLOCK_SECONDS <= sum(spent) < 1.1 * BLOCK_SECONDS
 
 

@@ -9,7 +9,7 @@ from tilewright.planning import routine
 def hurried(monkeypatch, tmp_path):
     monkeypatch.setenv("TILEWRIGHT_TUNING_DIR", str(tmp_path))
     monkeypatch.setattr(cpu, "settle", lambda: None)
-    monkeypatch.setattr(timing.Timer.block, "__defaults__", (0.002,))
+    monkeypatch.setattr(timing, "BLOCK_SECONDS", 0.002)
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Where someone's own arrays are multiplied: the rig that goes with them, and new arrays that lie as they do."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +15,7 @@ from tilewright.arrays.view import span
 from tilewright.bench import memory
 from tilewright.bench.cpu import CpuRig
 from tilewright.bench.cuda import CudaRig
-from tilewright.bench.operands import Contender, OperandSet
 from tilewright.bench.rig import Rig
-from tilewright.bench.timing import Timer
 
 _MARGIN = 4096  # bytes on either side of an array, in which stray writes show
 
@@ -33,17 +31,6 @@ class Arena:
     rig: Rig
     adopt: Callable[[Any], Any] = _same  # a user's array as the rig's
     present: Callable[[Any], Any] = _same  # and back
-    graphs: bool = False
-
-    def wait(self) -> None:
-        """For the whole device, since a kernel may go to any stream."""
-        if isinstance(self.rig, CudaRig):
-            self.rig.wait()
-
-    def timers(self, contenders: Sequence[Contender], sets: Sequence[OperandSet]) -> list[Timer]:
-        if isinstance(self.rig, CudaRig) and not self.graphs:
-            return self.rig.eager_timers(contenders, sets)
-        return self.rig.timers(contenders, sets)
 
 
 @contextmanager
@@ -65,11 +52,11 @@ def arena_for(array: Any, *, graphs: bool) -> Iterator[Arena]:
         return
     number = array.device.id if isinstance(library, CuPy) else array.device.index
     with torch.cuda.device(number):
-        rig = CudaRig(f"cuda:{number}", forbid_tf32=False)  # the kernel under test may depend on that setting
+        rig = CudaRig(f"cuda:{number}", forbid_tf32=False, graphs=graphs)  # the kernel under test may want tf32
         if isinstance(library, CuPy):
             yield Arena(rig, torch.from_dlpack, sys.modules["cupy"].from_dlpack)
         else:
-            yield Arena(rig, lambda tensor: tensor.detach().resolve_conj(), graphs=graphs)
+            yield Arena(rig, lambda tensor: tensor.detach().resolve_conj())
 
 
 class Replica:

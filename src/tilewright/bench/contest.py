@@ -13,37 +13,36 @@ from tilewright.arrays.scaled import ScaledArray
 from tilewright.bench import memory
 from tilewright.bench.arena import Arena, Replica
 from tilewright.bench.case import Case
-from tilewright.bench.cuda import CudaRig
 from tilewright.bench.operands import Contender, Terms
+from tilewright.bench.peers import refusal
 from tilewright.bench.standings import Comparison, Standing
 from tilewright.bench.timing import race
-from tilewright.bench.trials import Fault, Stand, Trials, converted
+from tilewright.bench.trials import Fault, Stand, converted
 from tilewright.products.matmul import matmul
 
 Kernel: TypeAlias = Callable[[Any, Any, Any], object]  # of a, b and out
 OURS = "Tilewright"
-_EAGER = "Times include the host's cost of a call. With torch tensors, graphs=True leaves it out."
 
 
 class Contest:
     def __init__(self, arena: Arena, a: Any, b: Any, out: Any, accumulate: Any, options: dict[str, Any]) -> None:
         self._arena = arena
-        self._arrays = arrays = [converted(each, arena.adopt) for each in (a, b, out)]
+        self._arrays = arrays = converted(a, arena.adopt), converted(b, arena.adopt), converted(out, arena.adopt)
         parts = [(each.data, each.scale) if isinstance(each, ScaledArray) else (each,) for each in arrays]
         size = sum(Replica.size_of(array) for part in parts for array in part)
         self._set_count = arena.rig.set_count(size)
         if (needed := (self._set_count + memory.HEADROOM) * size) > (free := arena.rig.free_bytes()):
             raise MemoryError(f"copies of the arrays need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free")
-        self._stand = Stand(arena, *arrays)
         self._adopted = {name: arena.adopt(each) if _is_array(each) else each for name, each in options.items()}
-        self._trials = Trials(self._stand, self._adopted | {"accumulate": accumulate})
+        self._new_stand = partial(Stand, arena.rig, *arrays, self._adopted | {"accumulate": accumulate})
+        self._stand = self._new_stand()
         self._ours = self._enter(lambda a, b, out: matmul(a, b, out=out, **options))
         self._ours(self._stand.operands)()  # refuses an out that does not suit
 
     def hold(self, name: str, kernel: Kernel, peers: Mapping[str, Kernel] | None, rounds: int) -> Comparison:
-        own, arena = self._enter(kernel), self._arena
+        own, arena, stand = self._enter(kernel), self._arena, self._stand
         fault = self._fault_of(own)
-        record = partial(Comparison, name=name, verdict=self._trials.verdict, flops=self._flops())
+        record = partial(Comparison, name=name, verdict=self._stand.verdict, flops=self._flops())
         if fault:
             return record(own=Standing(note=fault.text), verdict=fault.verdict)
 
@@ -51,13 +50,13 @@ class Contest:
         excuses = {peer: found.text for peer, each in rivals.items() if (found := self._fault_of(each))}
         if peers is None:
             rivals |= (usual := self._usual_peers())
-            excuses |= {peer: text for peer, each in usual.items() if (text := self._refusal_of(each))}
+            excuses |= {peer: f"it {text}" for peer, each in usual.items() if (text := refusal(each, stand.operands))}
         runners = [peer for peer in rivals if peer not in excuses]
-        sets = [self._stand.operands, *(Stand(arena, *self._arrays).operands for _ in range(self._set_count - 1))]
-        timer, *others = arena.timers([own, *(rivals[peer] for peer in runners)], sets)
+        sets = [stand.operands, *(self._new_stand().operands for _ in range(self._set_count - 1))]
+        timer, *others = arena.rig.timers([own, *(rivals[peer] for peer in runners)], sets)
         seconds = timer.settled_block()  # which also brings the device to its working temperature
         races = {peer: race(timer, other, rounds) for peer, other in zip(runners, others, strict=True)}
-        if fault := self._trials.fault_in(partial(timer.run, 1), "the given data", " once it had been timed"):
+        if fault := self._stand.fault_in(partial(timer.run, 1), "the given data", " once it had been timed"):
             return record(own=Standing(note=fault.text), verdict=fault.verdict)
 
         standings = {
@@ -68,26 +67,19 @@ class Contest:
         return record(
             own=Standing(median(times), conditions=conditions),
             peers=standings | {peer: Standing(note=text) for peer, text in excuses.items()},
-            caveat=_EAGER if isinstance(arena.rig, CudaRig) and not arena.graphs else "",
+            caveat=arena.rig.caveat() or "",
         )
 
     def _enter(self, kernel: Kernel) -> Contender:
         return lambda x: partial(kernel, *(converted(each, self._arena.present) for each in (x.a, x.b, x.out)))
 
     def _fault_of(self, contender: Contender) -> Fault | None:
-        if (fault := self._trials.fault_of(contender)) or not self._arena.graphs:
+        if (fault := self._stand.fault_of(contender)) or not self._arena.rig.graphs:
             return fault
         # A launch on another stream than torch's current one is not captured, and an empty graph is very fast.
-        (timer,) = self._arena.timers([contender], [self._stand.operands])
+        (timer,) = self._arena.rig.timers([contender], [self._stand.operands])
         occasion = " when replayed from a graph, which holds only what went to torch's current stream"
-        return self._trials.fault_in(partial(timer.run, 1), "the given data", occasion)
-
-    def _refusal_of(self, peer: Contender) -> str | None:
-        try:
-            peer(self._stand.operands)()
-        except (RuntimeError, TypeError, ValueError) as error:
-            return f"it refused ({str(error).partition(chr(10))[0]})"
-        return None
+        return self._stand.fault_in(partial(timer.run, 1), "the given data", occasion)
 
     def _usual_peers(self) -> dict[str, Contender]:
         """They take plain factors, numbers as scales and arrays as addends."""

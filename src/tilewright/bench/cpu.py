@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.arrays.dtypes import DType, accumulator_for, i8
+from tilewright.arrays.dtypes import DType, accumulator_for
 from tilewright.bench import peers
 from tilewright.bench.case import Case
 from tilewright.bench.operands import Call, Contender, OperandSet
@@ -66,19 +66,14 @@ class CpuRig(Rig):
 
     def peers(self, case: Case, math: str = "default") -> dict[str, Contender]:
         # NumPy's own loops for narrow types are a hundred times slower than a cast.
-        dtype, types = case.element, [each.dtype for each in case.storage.values()]
         found: dict[str, Contender] = (
-            {"NumPy f32": peers.numpy_through_f32} if dtype.size < 4 else {"NumPy": peers.numpy_matmul}
+            {"NumPy f32": peers.numpy_through_f32} if case.element.size < 4 else {"NumPy": peers.numpy_matmul}
         )
-        if not (self.has_torch and all(map(peers.torch_has, types))):
+        if not self.has_torch:
             return found
-        if dtype is i8:
-            found["_int_mm"] = peers.on_tensors(peers.int_mm)
-        elif dtype.size > 1:
-            found["torch"] = peers.on_tensors(peers.in_mode(math, peers.torch_matmul))
-        if dtype.size < 4:
-            found["torch f32"] = peers.on_tensors(peers.torch_through_f32)
-        return found
+        from tilewright.bench import torch_peers
+
+        return found | torch_peers.on_cpu(case, math)
 
     def timers(self, contenders: Sequence[Contender], sets: Sequence[OperandSet]) -> list[Timer]:
         calls = [contender(sets[0]) for contender in contenders]

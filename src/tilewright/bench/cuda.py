@@ -6,8 +6,7 @@ from functools import partial
 from math import ceil
 from typing import Any
 
-from tilewright.arrays.dtypes import DType, i8
-from tilewright.bench import fused, peers
+from tilewright.arrays.dtypes import DType
 from tilewright.bench.case import Case
 from tilewright.bench.operands import Call, Contender, OperandSet
 from tilewright.bench.rig import Rig
@@ -20,6 +19,7 @@ ROTATION_BYTES = 200_000_000  # several times any L2, so that operands come from
 MAX_SETS = 1024  # which is enough for that unless a set is under 200 kB
 _REPLAY_SECONDS = 1e-3  # against which the cost of launching a graph is lost
 READING_SECONDS = 0.01  # between looks at the sensors
+_EAGER = "Times include the host's cost of a call. With torch tensors, graphs=True leaves it out."
 
 
 def _torch_with_cuda() -> Any:
@@ -40,8 +40,8 @@ def _torch_with_cuda() -> Any:
 class CudaRig(Rig):
     alignment = 512
 
-    def __init__(self, name: str = "cuda", *, forbid_tf32: bool = True) -> None:
-        self.target = running_target(name)
+    def __init__(self, name: str = "cuda", *, forbid_tf32: bool = True, graphs: bool = True) -> None:
+        self.target, self.graphs = running_target(name), graphs
         self._torch = torch = _torch_with_cuda()
         self._device = str(self.target.device)
         torch.cuda.set_device(self._device)
@@ -55,6 +55,9 @@ class CudaRig(Rig):
         torch = self._torch
         return {"device": self.target.title, "torch": str(torch.__version__), "CUDA": torch.version.cuda}
 
+    def caveat(self) -> str | None:
+        return None if self.graphs else _EAGER
+
     def free_bytes(self) -> int:
         self._torch.cuda.empty_cache()
         return int(self._torch.cuda.mem_get_info()[0])
@@ -67,47 +70,29 @@ class CudaRig(Rig):
         return torch.randn(count, dtype=torch.float16 if dtype.size == 1 else kind, **source).to(kind)
 
     def lacks(self, dtype: DType) -> str | None:
-        return None if peers.torch_has(dtype) else f"torch has no arrays of {dtype}: time it with --target cpu"
+        is_known = hasattr(self._torch, dtype.long_name)
+        return None if is_known else f"torch has no arrays of {dtype}: time it with --target cpu"
 
     def set_count(self, set_bytes: int) -> int:
         return min(ceil_div(ROTATION_BYTES, set_bytes), MAX_SETS)
 
     def peers(self, case: Case, math: str = "default") -> dict[str, Contender]:
-        if case.element is i8:
-            return {"_int_mm": peers.int_mm, "cuBLAS f32": peers.torch_through_f32}
-        if case.element.size == 1:
-            return {
-                "_scaled_mm": partial(peers.scaled_mm, fast=math == "fast"),
-                "cuBLAS bf16": peers.torch_through_bf16,
-            }
-        found: dict[str, Contender] = {"cuBLAS": peers.torch_matmul}
-        if case.op != "matmul":
-            found = fused.torch_peers(case.op, compiled=case.group == "fused")
-        return {name: peers.in_mode(math, peer) for name, peer in found.items()}
+        from tilewright.bench import torch_peers
+
+        return torch_peers.on_gpu(case, math)
 
     def timers(self, contenders: Sequence[Contender], sets: Sequence[OperandSet]) -> list[Timer]:
         """Every graph holds the same number of laps through the sets: enough for the fastest contender."""
         laps = [[contender(operands) for operands in sets] for contender in contenders]
         timers = [self._timer(lap) for lap in laps]
         count = ceil(_REPLAY_SECONDS / min(timer.run(1) for timer in timers))
-        return timers if count == 1 else [self._timer(lap * count) for lap in laps]
-
-    def eager_timers(self, contenders: Sequence[Contender], sets: Sequence[OperandSet]) -> list[Timer]:
-        """For calls that a graph may not hold. The host's time counts wherever the GPU has to wait for it."""
-
-        def timer(lap: Sequence[Call]) -> Timer:
-            readings = list[Conditions]()
-            return Timer(partial(self._repeat, lap, readings), len(lap), readings=readings)
-
-        timers = [timer([contender(operands) for operands in sets]) for contender in contenders]
-        for each in timers:
-            each.run(1)
-        return timers
+        return timers if count == 1 or not self.graphs else [self._timer(lap * count) for lap in laps]
 
     def wait(self) -> None:
         self._torch.cuda.synchronize()
 
     def _repeat(self, calls: Sequence[Call], readings: list[Conditions], count: int) -> float:
+        """For calls that a graph may not hold. The host's time counts wherever the GPU has to wait for it."""
         self.wait()
         start = time.perf_counter()
         for _ in range(count):
@@ -123,7 +108,9 @@ class CudaRig(Rig):
             readings.append(reading)
 
     def _timer(self, calls: Sequence[Call]) -> Timer:
-        cuda = self._torch.cuda
+        cuda, readings = self._torch.cuda, list[Conditions]()
+        if not self.graphs:
+            return Timer(partial(self._repeat, calls, readings), len(calls), readings=readings)
         cuda.synchronize()
         with cuda.stream(self._capturing):
             calls[0]()  # libraries load kernels and allocate a stream's workspace on first use
@@ -131,7 +118,6 @@ class CudaRig(Rig):
         with cuda.graph(graph, stream=self._capturing):
             for call in calls:
                 call()
-        readings = list[Conditions]()
         return Timer(partial(self._replay, graph, calls, readings), len(calls), readings=readings)
 
     def _replay(self, graph: Any, calls: Sequence[Call], readings: list[Conditions], count: int) -> float:

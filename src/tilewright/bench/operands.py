@@ -53,6 +53,12 @@ class OperandSet:
     def scales(self) -> tuple[Any, Any]:
         return self.a_scale, self.b_scale
 
+    @property
+    def is_uniform(self) -> bool:
+        """Whether the matrices are of one type, and have no scales."""
+        types = {each.dtype for each in (self.a, self.b, self.c, self.out) if each is not None}
+        return len(types) == 1 and not any(self.terms.blocks)
+
     def factors(self) -> tuple[Any, Any]:
         """As `matmul` and `verify` take them. For NumPy a conjugate is a copy."""
         parts = zip((self.a, self.b), self.scales, self.terms.blocks, self.terms.conjugated, strict=True)

@@ -1,11 +1,12 @@
-"""Our own public calls, as contenders."""
+"""Our own public calls as contenders, and the check of the one that `verify` cannot judge."""
 
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from math import sqrt
 from typing import Any
 
-from tilewright import blas
+from tilewright import blas, ops
 from tilewright.arrays.dtypes import accumulator_for
 from tilewright.bench import memory
 from tilewright.bench.case import Case
@@ -14,6 +15,8 @@ from tilewright.bench.rig import Rig
 from tilewright.blas.planning import index_of
 from tilewright.planning.options import Options
 from tilewright.products.bench_lines import type_name
+
+_CHECKED_ROWS = 1024  # at a time
 
 
 def forced_options(rig: Rig, options: Options) -> dict[str, Any]:
@@ -45,3 +48,22 @@ def through_blas(case: Case, rig: Rig, options: Options) -> Contender:
         return partial(function, *head, *factors, terms.beta, *c, *d, case.batch, compute, *choice)
 
     return contender
+
+
+def swiglu(x: Any, gate: Any, up: Any) -> Any:
+    return ops.silu(x @ gate) * (x @ up)
+
+
+def swiglu_fault(x: OperandSet, result: Any) -> str | None:
+    """Against f64, allowing a few roundings of f32 sums for each root of K, and one of the result."""
+    import torch
+
+    gate, up, rounding = x.b.double(), x.up.double(), torch.finfo(result.dtype).eps / 2
+    slack = (4 + sqrt(x.a.shape[-1])) * torch.finfo(torch.float32).eps
+    for rows, got in zip(x.a.double().split(_CHECKED_ROWS, -2), result.split(_CHECKED_ROWS, -2), strict=True):
+        opened, passed = torch.nn.functional.silu(rows @ gate), rows @ up
+        inherited = 1.1 * (rows.abs() @ gate.abs()) * passed.abs() + (rows.abs() @ up.abs()) * opened.abs()
+        allowed = 2 * slack * inherited + rounding * (opened * passed).abs() + torch.finfo(result.dtype).tiny
+        if wrong := int((~((got - opened * passed).abs() <= allowed)).sum()):
+            return f"wrong: at least {wrong} elements are not silu(x @ gate) * (x @ up)"
+    return None

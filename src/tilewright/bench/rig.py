@@ -18,6 +18,7 @@ class Rig(ABC):
     target_option: str | None = None  # what `matmul` must be told, where the arrays do not imply the target
     block_seconds: float | None = None  # of each block of a race, where it is not the usual
     has_torch = True  # among its peers
+    graphs = False  # whether timers replay CUDA graphs, which leave out the host's time
     alignment: ClassVar[int]  # bytes, of a fresh allocation
 
     @abstractmethod
@@ -34,6 +35,9 @@ class Rig(ABC):
     @abstractmethod
     def random(self, count: int, dtype: DType) -> Any:
         """A flat, aligned array of standard normal numbers, or of integers from all of i8, the same every run."""
+
+    def wait(self) -> None:  # noqa: B027
+        """For the whole device, since a kernel may go to any stream."""
 
     def lacks(self, dtype: DType) -> str | None:
         """Why there can be no arrays of a type, if so."""

@@ -19,9 +19,10 @@ class Timer:
     calls: int = 1  # in a unit
     settle: Callable[[], None] = lambda: None  # waits until the device is free of another library
     readings: list[Conditions] = field(default_factory=list)  # that `run` takes, on a device that has sensors
+    block_seconds: float | None = None  # of a settled block, where it is not the usual
     _unit_seconds: float = 0.0
 
-    def block(self, seconds: float = BLOCK_SECONDS) -> float:
+    def block(self, seconds: float) -> float:
         """The time of one call, over a block that lasts `seconds` or more."""
         units, elapsed = 0, 0.0
         while elapsed < seconds:
@@ -33,7 +34,7 @@ class Timer:
 
     def settled_block(self) -> float:
         self.settle()
-        return self.block()
+        return self.block(self.block_seconds or BLOCK_SECONDS)
 
 
 @dataclass(frozen=True)

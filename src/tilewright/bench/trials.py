@@ -9,8 +9,9 @@ import numpy as np
 
 from tilewright.arrays.dtypes import ARRAY_TYPES, DType, as_dtype, e2m1x2
 from tilewright.arrays.scaled import ScaledArray
-from tilewright.bench.arena import Arena, Replica
+from tilewright.bench.arena import Replica
 from tilewright.bench.operands import Contender, OperandSet
+from tilewright.bench.rig import Rig
 from tilewright.check import Verdict, verify
 from tilewright.check.judging import verify_whole_numbers
 from tilewright.products.quantize import Quantized
@@ -43,11 +44,11 @@ def converted(operand: Any, convert: Callable[[Any], Any]) -> Any:
 class _FactorReplica:
     """A replica of `a` or `b`, which may have scales."""
 
-    def __init__(self, original: Any, arena: Arena, seed: int) -> None:
+    def __init__(self, original: Any, rig: Rig, seed: int) -> None:
         self._replicas, self._seed = list[Replica](), seed
 
         def replicate(array: Any) -> Any:
-            self._replicas.append(Replica(array, arena.rig))
+            self._replicas.append(Replica(array, rig))
             return self._replicas[-1].array
 
         self.value = converted(original, replicate)
@@ -80,65 +81,53 @@ def _palette(dtype: DType, data: Data) -> np.ndarray[Any, Any]:
 
 
 class Stand:
-    """One set of arrays for a kernel to work on. The user's own are never handed over."""
+    """One set of arrays for a kernel to work on, and its trials there. The user's own are never handed over."""
 
-    def __init__(self, arena: Arena, a: Any, b: Any, out: Any) -> None:
-        self._arena, self._factors = arena, (_FactorReplica(a, arena, seed=1), _FactorReplica(b, arena, seed=2))
-        self._out = Replica(out, arena.rig)
+    def __init__(self, rig: Rig, a: Any, b: Any, out: Any, options: dict[str, Any]) -> None:
+        self._rig, self._options, self._out = rig, options, Replica(out, rig)
+        self._factors = _FactorReplica(a, rig, seed=1), _FactorReplica(b, rig, seed=2)
         self.operands = OperandSet(self._factors[0].value, self._factors[1].value, self._out.array)
-        self.fill("the given data")
-
-    def fill(self, data: Data) -> None:
-        for factor in self._factors:
-            factor.fill(data)
-
-    def poison(self) -> None:
-        dtype, out = self._out.dtype, self._out.array
-        out[...] = -int(dtype.largest * 0.7) if dtype.is_integer else complex(nan, nan) if dtype.is_complex else nan
-
-    def contents(self) -> Any:
-        """Of the memory that holds `out`, margins and padding included."""
-        return self._out.bytes + 0
-
-    def run(self, call: Callable[[], object]) -> None:
-        self._arena.wait()
-        call()
-        self._arena.wait()
-
-
-class Trials:
-    def __init__(self, stand: Stand, options: dict[str, Any]) -> None:
-        self._stand, self._options, self._x = stand, options, stand.operands
         self.verdict: Verdict | None = None  # of the last kernel tried, on the given data
+        self._fill("the given data")
 
     def fault_of(self, contender: Contender) -> Fault | None:
         """The first, if there is any. The stand is left with the given data."""
-        call = contender(self._x)
+        call = contender(self.operands)
         fault = next(filter(None, (self.fault_in(call, data, occasion) for data, occasion in _TRIALS)), None)
-        self._stand.fill("the given data")
+        self._fill("the given data")
         return fault
 
     def fault_in(self, call: Callable[[], object], data: Data, occasion: str = "") -> Fault | None:
-        stand, x = self._stand, self._x
-        stand.fill(data)
-        stand.poison()
-        before = stand.contents()
-        stand.run(call)
-        stand.fill(data)  # again, so that a kernel gains nothing by changing its factors
+        x = self.operands
+        self._fill(data)
+        before = self._poisoned() + 0
+        self._rig.wait()
+        call()
+        self._rig.wait()
+        self._fill(data)  # again, so that a kernel gains nothing by changing its factors
         judge = verify_whole_numbers if data == "small integers" and self._sums_are_exact() else verify
         verdict = judge(x.a, x.b, x.out, **self._options)
         if data == "the given data":
             self.verdict = verdict
         if not verdict:
             return Fault(f"on {data}{occasion}, {verdict}", verdict)
-        stand.poison()
-        if (stand.contents() != before).any():
+        if (self._poisoned() != before).any():
             return Fault(f"on {data}{occasion}, it wrote outside the elements of out")
         return None
+
+    def _fill(self, data: Data) -> None:
+        for factor in self._factors:
+            factor.fill(data)
+
+    def _poisoned(self) -> Any:
+        """Fills `out`, and returns the memory that holds it, margins and padding included."""
+        dtype, out = self._out.dtype, self._out.array
+        out[...] = -int(dtype.largest * 0.7) if dtype.is_integer else complex(nan, nan) if dtype.is_complex else nan
+        return self._out.bytes
 
     def _sums_are_exact(self) -> bool:
         if (accumulate := self._options.get("accumulate")) is None:
             return True
         exact_up_to = 2 << as_dtype(accumulate, "accumulate", ARRAY_TYPES).fraction_bits
-        depth = self._x.a.shape[-1]
+        depth = self.operands.a.shape[-1]
         return bool(min(depth, _DEVIATIONS * sqrt(depth)) <= exact_up_to)

@@ -1,7 +1,7 @@
 """A problem with its arrays on a rig: the only way to a timer is past the check."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -9,13 +9,15 @@ import numpy as np
 
 from tilewright import check
 from tilewright.arrays.view import CPU
-from tilewright.bench import fused, memory
+from tilewright.bench import memory
 from tilewright.bench.case import Case, Storage
 from tilewright.bench.operands import Call, Contender, OperandSet
-from tilewright.bench.ours import forced_options, through_blas
+from tilewright.bench.ours import forced_options, swiglu, swiglu_fault, through_blas
+from tilewright.bench.peers import refusal
 from tilewright.bench.results import UnmeasuredError
 from tilewright.bench.rig import Rig
 from tilewright.bench.timing import Timer
+from tilewright.fusion.fused import fuse
 from tilewright.integers import round_up
 from tilewright.planning.options import Options
 from tilewright.planning.routine import Routine
@@ -40,8 +42,8 @@ def routine_for(case: Case, rig: Rig, options: Options) -> Routine:
             raise UnmeasuredError("skipped", "too large: no memory holds its operands")
     try:
         return Routine(case.problem(rig.target.device), options, rig.target)
-    except TypeError as refusal:
-        raise ValueError(str(refusal)) from refusal
+    except TypeError as error:
+        raise ValueError(str(error)) from error
 
 
 def varied_scales(name: str, stored: Storage) -> np.ndarray[Any, Any] | None:
@@ -49,15 +51,6 @@ def varied_scales(name: str, stored: Storage) -> np.ndarray[Any, Any] | None:
     if not name.endswith("_scale"):
         return None
     return np.random.default_rng(0).choice([0.25, 0.5, 1], stored.elements).astype(stored.dtype.numpy)
-
-
-@dataclass(kw_only=True)
-class _PacedTimer(Timer):
-    seconds: float
-
-    def settled_block(self) -> float:
-        self.settle()
-        return self.block(self.seconds)
 
 
 class Workload:
@@ -73,7 +66,8 @@ class Workload:
             return through_blas(self.case, self.rig, options)
         forced = forced_options(self.rig, options)
         if self.case.op == "swiglu":
-            return fused.our_swiglu(**forced)
+            fused = fuse(swiglu, **forced)
+            return lambda x: partial(fused, x.a, x.b, x.up)
 
         def contender(x: OperandSet) -> Call:
             a, b = x.factors()
@@ -83,13 +77,10 @@ class Workload:
 
     def peers(self) -> tuple[dict[str, Contender], list[str]]:
         """Those that take the problem, and what the others say."""
-        willing, refusals = {}, []
-        for name, peer in self.rig.peers(self.case, self.math).items():
-            try:
-                peer(self.sets[0])()
-                willing[name] = peer
-            except (RuntimeError, ValueError) as error:
-                refusals.append(f"{name} refused ({str(error).partition(chr(10))[0]})")
+        offered = self.rig.peers(self.case, self.math)
+        excuses = {name: text for name, peer in offered.items() if (text := refusal(peer, self.sets[0]))}
+        willing = {name: peer for name, peer in offered.items() if name not in excuses}
+        refusals = [f"{name} {text}" for name, text in excuses.items()]
         if not willing:
             raise UnmeasuredError("skipped", f"there is no peer: {'; '.join(refusals)}")
         return willing, refusals
@@ -99,10 +90,10 @@ class Workload:
         for contender in checked:
             if self.case.op != "swiglu":
                 self.judge(self.compute(contender))
-            elif fault := fused.swiglu_fault(self.sets[0], contender(self.sets[0])()):
+            elif fault := swiglu_fault(self.sets[0], contender(self.sets[0])()):
                 raise UnmeasuredError("wrong", fault)
-        timers, seconds = self.rig.timers((*checked, *beside), self.sets), self.rig.block_seconds
-        return [_PacedTimer(**vars(each), seconds=seconds) for each in timers] if seconds else timers
+        timers = self.rig.timers((*checked, *beside), self.sets)
+        return [replace(each, block_seconds=self.rig.block_seconds) for each in timers]
 
     def compute(self, contender: Contender) -> OperandSet:
         """One call, into a result that is poisoned wherever the call must not read it."""
