@@ -1,11 +1,13 @@
 """The commands, as a user calls them."""
 
+import os
 from unittest.mock import Mock
 
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import tilewright as tw
+from tilewright import cli
 from tilewright.arrays.view import CPU, Device
 from tilewright.bench import cpu, suites, workload
 from tilewright.targets.host.chips import CPUS
@@ -78,13 +80,22 @@ def test_peers_are_said_to_be_held_to_avx2_only_if_they_are(kernels, peers, monk
     assert ("held to its Haswell" if kernels == "Haswell" else "Only Tilewright is held") in content["notes"][-1]
 
 
-def test_the_command_starts_again_to_hold_openblas(monkeypatch):
-    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)
-    monkeypatch.setattr("sys.argv", ["tilewright", *(words := ["bench", "--target", "cpu:avx2"])])
-    monkeypatch.setattr("os.execve", execve := Mock(side_effect=SystemExit(0)))
-    run(" ".join(words))
-    _, command, environment = execve.call_args.args
-    assert (command[-3:], environment["OPENBLAS_CORETYPE"]) == (words, "Haswell")
+@pytest.mark.parametrize(
+    ("target", "kernels"), [("--target cpu:avx2", "Haswell"), ("--target=CPU:AVX2", "Haswell"), ("--target cpu", None)]
+)
+def test_the_command_starts_again_once_to_give_openblas_the_targets_kernels(monkeypatch, target, kernels):
+    def execve(path, command, environment):
+        assert command[1:] == ["tilewright", "bench", *target.split()]
+        monkeypatch.setattr(os, "environ", environment)
+        cli.main()
+
+    monkeypatch.setenv("OPENBLAS_CORETYPE", "Prescott")
+    monkeypatch.setattr("sys.argv", words := ["tilewright", "bench", *target.split()])
+    monkeypatch.setattr("sys.orig_argv", ["python", *words])
+    monkeypatch.setattr("os.execve", spy := Mock(side_effect=execve))
+    monkeypatch.setattr(cli, "app", lambda prog_name: None)
+    cli.main()
+    assert (spy.call_count, os.environ.get("OPENBLAS_CORETYPE")) == (1, kernels)
 
 
 def test_a_peer_that_refuses_is_named():

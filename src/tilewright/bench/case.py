@@ -108,10 +108,6 @@ class Case:
         return Terms(activation="gelu_tanh" if self.op == "bias_gelu" else None)
 
     @property
-    def activation(self) -> str | None:
-        return self.terms.activation
-
-    @property
     def storage(self) -> dict[str, Storage]:
         """By the names in `OperandSet`."""
 

@@ -48,11 +48,6 @@ class InteractionCase(Case):
         return 2 * self.batch * self.pairs * self.k * (2 if self.op == "backward" else 1)
 
 
-@dataclass(frozen=True)
-class InteractionResult(Result):
-    error: float | None = None  # rocWMMA's: the largest |a - b| / (|a| + |b| + 1)
-
-
 def routine_for(case: Case, rig: Rig, instance: str | None) -> InteractionRoutine:
     """What the public call would do, found without allocating."""
     views = {name: each.view(rig.target.device) for name, each in InteractionCase(**asdict(case)).storage.items()}
@@ -75,14 +70,14 @@ def measure(asked: Case, rig: Rig, options: Options, rounds: int = ROUNDS) -> Re
         error, wrong = _judge(case, sets[0])
         if wrong:
             note = f"{wrong:,} elements are further from the f64 result than rounding explains"
-            return InteractionResult(case, kernel, "wrong", note, error=error if isfinite(error) else None)
+            return Result(case, kernel, "wrong", note, error=error if isfinite(error) else None)
         peer, rival = _peer(case, rig)
         timers = rig.timers((ours, rival), sets)
         for timer in timers:
             timer.settled_block()
         outcome = race(timers[0], timers[1], rounds)
         times = {peer: outcome.rival_seconds}
-        return InteractionResult(case, kernel, "ok", "", outcome.seconds, peer, outcome, times, error=error)
+        return Result(case, kernel, "ok", "", outcome.seconds, peer, outcome, times, error=error)
 
     return attempt(run, case)
 

@@ -33,6 +33,7 @@ class Result:
     peer: str | None = None  # the fastest
     race: Race | None = None  # against it
     peer_seconds: Mapping[str, float] = field(default_factory=dict)  # of every peer
+    error: float | None = None  # of an interaction, as rocWMMA has it: the largest |a - b| / (|a| + |b| + 1)
 
     @property
     def is_fault(self) -> bool:
@@ -41,18 +42,6 @@ class Result:
     @property
     def is_tuned(self) -> bool:
         return self.kernel is not None and self.kernel.origin not in ("the model", "the caller")
-
-    @property
-    def speed_up(self) -> float | None:
-        return self.race.speed_up if self.race else None
-
-    @property
-    def tflops(self) -> float | None:
-        return self.seconds and self.case.flops / self.seconds / 1e12
-
-    @property
-    def gigabytes_per_second(self) -> float | None:
-        return self.seconds and self.case.traffic / self.seconds / 1e9
 
 
 def attempt(measure: Callable[[], Result], case: Case, kernel: Candidate | None = None) -> Result:

@@ -4,7 +4,7 @@ import ctypes
 import math
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,37 +15,15 @@ from tilewright.arrays.view import CPU, span
 Array: TypeAlias = Any  # of the space in use
 
 
-class ArraySpace(Protocol):
+class NumPySpace:
     """`xp` serves all that NumPy and torch spell alike, and the methods serve the rest."""
 
-    xp: Any
-    block_elements: int  # in one f64 temporary, of which about a dozen are alive at a time
-    large_product: int  # multiply-adds, from which recomputing all of them is worth avoiding
+    xp: Any = np
+    block_elements = 1 << 20  # in one f64 temporary, of which about a dozen are alive at a time
+    large_product = 1 << 31  # multiply-adds, from which recomputing all of them is worth avoiding
 
     def adopt(self, array: Any, argument: str) -> Array:
         """A user's array as one of this space, in its own type."""
-
-    def widen(self, values: Any) -> Array:
-        """An array of this space, or numbers of the host, in f64: both parts, if they are complex."""
-
-    def integers(self, values: Any) -> Array:
-        """The same in i64."""
-
-    def host(self, x: Array) -> Array:
-        """A wide or boolean array of this space, as NumPy's."""
-
-    def erfc(self, x: Array) -> Array: ...
-
-    def largest(self, x: Array, count: int) -> list[int]:
-        """The flat positions of the largest elements."""
-
-
-class NumPySpace:
-    xp: Any = np
-    block_elements = 1 << 20
-    large_product = 1 << 31
-
-    def adopt(self, array: Any, argument: str) -> Array:
         library = library_of(array, argument)
         if isinstance(library, NumPy | Jax):
             return np.asarray(array)
@@ -59,18 +37,21 @@ class NumPySpace:
         return _copy_of(loan) if loan.view.device == CPU else np.from_dlpack(array, device="cpu")
 
     def widen(self, values: Any) -> Array:
+        """An array of this space, or numbers of the host, in f64: both parts, if they are complex."""
         return np.asarray(values, np.complex128 if np.iscomplexobj(values) else np.float64)
 
     def integers(self, values: Any) -> Array:
         return np.asarray(values, np.int64)
 
     def host(self, x: Array) -> Array:
+        """A wide or boolean array of this space, as NumPy's."""
         return np.asarray(x)
 
     def erfc(self, x: Array) -> Array:
         return np.fromiter(map(math.erfc, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
 
     def largest(self, x: Array, count: int) -> list[int]:
+        """The flat positions of the largest elements."""
         return [int(position) for position in np.argpartition(x.ravel(), -count)[-count:]]
 
 
@@ -102,6 +83,9 @@ class TorchSpace:
 
     def largest(self, x: Array, count: int) -> list[int]:
         return list(x.ravel().topk(count).indices.tolist())
+
+
+ArraySpace: TypeAlias = NumPySpace | TorchSpace
 
 
 def space_for(arrays: Iterable[tuple[str, Any]]) -> ArraySpace:

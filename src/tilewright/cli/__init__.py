@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from tilewright.bench.cpu import HANDICAPS
+from tilewright.bench.cpu import HANDICAPS, OPENBLAS_KERNELS
 from tilewright.cli import asm, bench, cache, check, info, replay, report, tune, vendor
 
 app = typer.Typer(
@@ -22,8 +22,11 @@ for tool in (vendor.rocblas_bench, vendor.hipblaslt_bench):
 
 
 def main() -> None:
-    if sys.argv[1:2] in (["bench"], ["replay"]) and any(name in os.environ for name in HANDICAPS):
-        # OpenBLAS read these when NumPy was imported, so only a new process is rid of them.
-        environment = {name: value for name, value in os.environ.items() if name not in HANDICAPS}
+    """OpenBLAS chose its kernels when NumPy was imported, so only a new process can give it others."""
+    environment = {name: value for name, value in os.environ.items() if name not in HANDICAPS}
+    for word in sys.argv:
+        if kernels := OPENBLAS_KERNELS.get(word.lower().removeprefix("--target=")):
+            environment["OPENBLAS_CORETYPE"] = kernels
+    if sys.argv[1:2] in (["bench"], ["replay"]) and environment != os.environ:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
     app(prog_name="tilewright")

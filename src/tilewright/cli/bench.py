@@ -19,7 +19,7 @@ from tilewright.cli import budgets as budget_table
 from tilewright.cli import flags, interaction, records
 from tilewright.cli.saved import ALL_INSTANCES
 from tilewright.cli.saving import check_destinations, deliver
-from tilewright.cli.terminal import FAULT, fail, hold_openblas_to, reading_the_call, work_through
+from tilewright.cli.terminal import FAULT, fail, reading_the_call, work_through
 from tilewright.planning.options import Options
 
 
@@ -66,7 +66,6 @@ def bench(
                 raise ValueError("--budgets has its own problems, and takes only --target, --rounds and --json")
             rig = open_rig(target)
         budget_table.run(rig, rounds, json)
-    hold_openblas_to(target)
     if is_interaction:
         with reading_the_call():
             if of_a_product or n not in (None, m):

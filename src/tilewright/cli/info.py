@@ -9,7 +9,7 @@ from typer import Option
 
 from tilewright.bench.logs.flags import printable
 from tilewright.cli import flags, records
-from tilewright.cli.self_test import self_test
+from tilewright.cli.self_test import self_test, show
 from tilewright.cli.terminal import console, finish, reading_the_call
 from tilewright.planning.tuning import path_for
 from tilewright.products.matmul import get_num_threads
@@ -56,22 +56,14 @@ def info(
     if not json:  # ahead of the self-test, since a kernel's fault can end the process
         for label, value in rows:
             console().print(Text.assemble((f"{label:18}", "bold"), printable(value)), soft_wrap=True)
-    report = self_test(tested) if tested else None
+    report, interrupted = self_test(tested) if tested else ({}, False)
     if json:
-        records.emit(
-            "info",
-            versions=versions,
-            cpu=cpu,
-            gpus=gpus,
-            gpu_notes=obstacles,
-            simulators=simulators,
-            cache=str(cache.directory()),
-            **({"self_test": report.record()} if report else {}),
-        )
+        devices = {"cpu": cpu, "gpus": gpus, "gpu_notes": obstacles, "simulators": simulators}
+        extra = {"self_test": report} if report else {}
+        records.emit("info", versions=versions, **devices, cache=str(cache.directory()), **extra)
     elif report:
-        report.show()
-    if report:
-        finish(faulty=report.failures > 0, interrupted=report.interrupted)
+        show(report)
+    finish(faulty=bool(report.get("failures")), interrupted=interrupted)
 
 
 def _rocm() -> dict[str, str]:

@@ -7,7 +7,7 @@ from tilewright.arrays.dtypes import as_dtype
 from tilewright.bench import suites
 from tilewright.bench.case import Case
 from tilewright.bench.devices import open_rig
-from tilewright.bench.interaction import InteractionCase, InteractionResult, measure, routine_for
+from tilewright.bench.interaction import InteractionCase, measure, routine_for
 from tilewright.bench.results import Result
 from tilewright.bench.rig import Rig
 from tilewright.cli import records
@@ -71,7 +71,7 @@ def record(result: Result, rig: Rig) -> dict[str, Any]:
     return {
         **records.result(result),
         **roofs,
-        "max_relative_error": result.error if isinstance(result, InteractionResult) else None,
+        "max_relative_error": result.error,
         "gflop": case.flops / 1e9,
         "roofline_share": share,
         "verdict": _VERDICTS[result.status],

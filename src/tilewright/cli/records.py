@@ -63,11 +63,11 @@ def result(row: Result, call: LoggedCall | None = None) -> dict[str, Any]:
         "tuned": row.is_tuned,
         "model_seconds": row.kernel and row.kernel.seconds - row.kernel.penalty,
         "seconds": row.seconds,
-        "tflops": row.tflops,
-        "gigabytes_per_second": row.gigabytes_per_second,
+        "tflops": row.seconds and case.flops / row.seconds / 1e12,
+        "gigabytes_per_second": row.seconds and case.traffic / row.seconds / 1e9,
         "peer": row.peer,
         "peer_seconds": dict(row.peer_seconds),
-        "speed_up": row.speed_up,
+        "speed_up": row.race and row.race.speed_up,
         **_conditions("", row.race.conditions if row.race else None),
         **_conditions("peer_", row.race.rival_conditions if row.race else None),
     }
@@ -94,7 +94,7 @@ def caveats(results: Iterable[tuple[object, Result]], rig: Rig) -> list[str]:
     """What a reader must know before quoting the speed-ups. Each result comes after its problem's name."""
     timed = [(name, each) for name, each in results if each.race]
     notes = [f"On {name}, {each.note}." for name, each in timed if each.note]
-    if any(each.case.activation and "torch.compile" not in each.peer_seconds for _, each in timed):
+    if any(each.case.terms.activation and "torch.compile" not in each.peer_seconds for _, each in timed):
         notes.append("For products with an activation, torch.compile is not among the peers.")
     if any(each.is_tuned for _, each in timed):
         notes.append(f"* The instance comes from the tuning file {path_for(rig.target)}")

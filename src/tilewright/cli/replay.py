@@ -16,11 +16,11 @@ from tilewright.bench.measure import measure
 from tilewright.bench.results import Result
 from tilewright.bench.rig import Rig
 from tilewright.bench.timing import BLOCK_SECONDS, ROUNDS
-from tilewright.bench.totals import seconds_saved, totals
 from tilewright.cli import flags, records, tables
 from tilewright.cli.figures import counted
+from tilewright.cli.saved import Total
 from tilewright.cli.saving import check_destinations, deliver
-from tilewright.cli.terminal import FAULT, WRONG_CALL, fail, finish, hold_openblas_to, reading_the_call, work_through
+from tilewright.cli.terminal import FAULT, WRONG_CALL, fail, finish, reading_the_call, work_through
 from tilewright.planning.options import Options
 
 Files = Annotated[
@@ -42,7 +42,6 @@ def replay(
     save: flags.Save = None,
 ) -> None:
     """Check and time the products in logs beside the peers, and rank them by the time saved."""
-    hold_openblas_to(target)
     with reading_the_call():
         if not files and (sys.stdin is None or sys.stdin.isatty()):
             raise ValueError("replay needs a workload: name a file, or pipe one in")
@@ -109,7 +108,7 @@ def _document(log: Log, results: dict[LogEntry, Result], rig: Rig) -> dict[str, 
     rows = [
         records.result(result, entry.call)
         | place(entry)
-        | {"saved_seconds": seconds_saved(result, entry.count)}
+        | {"saved_seconds": result.race and entry.count * (result.race.rival_seconds - result.race.seconds)}
         | records.roofs(result, rig, _options(entry))
         for entry, result in results.items()
     ]
@@ -117,14 +116,24 @@ def _document(log: Log, results: dict[LogEntry, Result], rig: Rig) -> dict[str, 
     nearest = [
         f"{each.call} is the nearest product to one with {each.call.notes}." for each in results if each.call.notes
     ]
+    workloads = [(name, counts) for name, counts in log.counts.items() if counts]
+    if len(workloads) > 1:
+        workloads.append(("all files", {entry: entry.count for entry in log.entries.values()}))
     return records.document(
         "replay",
         machine=records.machine(rig),
         results=rows,
-        workloads=[asdict(each) for each in totals(log, results)],
+        workloads=[asdict(_total(name, counts, results)) for name, counts in workloads],
         skipped=log.skipped,
         unreadable=log.unreadable,
         errors=log.errors,
         notes=[*records.caveats(results.items(), rig), *nearest, *_remarks(log)[: log.unreadable]],
         interrupted=len(results) < len(log.entries),
     )
+
+
+def _total(name: str, counts: dict[LogEntry, int], results: dict[LogEntry, Result]) -> Total:
+    races = [(counts[entry], each.race) for entry, each in results.items() if each.race and entry in counts]
+    calls, ours = sum(count for count, _ in races), sum(count * race.seconds for count, race in races)
+    peers = sum(count * race.rival_seconds for count, race in races)
+    return Total(name, len(counts), len(races), calls, ours, peers, peers / ours if ours else None)

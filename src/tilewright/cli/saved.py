@@ -8,7 +8,6 @@ from statistics import geometric_mean
 from typing import Any, Self, TypeVar, get_args, get_origin
 
 from tilewright.bench.logs.flags import printable, printable_lines, quoted
-from tilewright.bench.totals import Total
 
 FORMAT = 1  # a new key does not change it
 MAX_FILE_BYTES = 256 << 20
@@ -89,6 +88,19 @@ def grouped(rows: Iterable[Row]) -> list[Group]:
     for row in rows:
         groups.setdefault(row.group, Group(row.group, [])).rows.append(row)
     return list(groups.values())
+
+
+@dataclass(frozen=True)
+class Total:
+    """Of a workload. Times are of all the calls of the problems that were timed, each against its own fastest peer."""
+
+    name: str
+    problems: int
+    timed: int
+    calls: int
+    seconds: float
+    peer_seconds: float
+    speed_up: float | None
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,8 @@ from rich.text import Text
 
 from tilewright.bench.budgets.reading import Reading
 from tilewright.bench.logs.reading import LogEntry
-from tilewright.bench.totals import Total
 from tilewright.cli.figures import counted, duration, figure, standing
-from tilewright.cli.saved import ALL_INSTANCES, INTERACTION, Row, SavedRun
+from tilewright.cli.saved import ALL_INSTANCES, INTERACTION, Row, SavedRun, Total
 from tilewright.cli.terminal import console
 
 # Cells, or a line that stands by itself. A line's last cell runs on over any columns that it leaves empty.

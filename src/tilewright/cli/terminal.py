@@ -1,7 +1,5 @@
 """Errors, progress and exit status. Results go to standard output, and all else to standard error."""
 
-import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NoReturn, TypeVar
@@ -10,7 +8,6 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from tilewright.bench.cpu import OPENBLAS_KERNELS
 from tilewright.bench.logs.flags import printable_lines
 from tilewright.targets.driver import DriverError
 
@@ -45,18 +42,6 @@ def reading_the_call() -> Iterator[None]:
         yield
     except (ValueError, TypeError, DriverError) as error:
         fail(error, WRONG_CALL)
-
-
-def hold_openblas_to(target: str | None) -> None:
-    """OpenBLAS picks its kernels when NumPy is imported, so the command starts again in a new process.
-
-    That one skips `main`, which would unset the variable. A program that calls `app` itself is never replaced.
-    """
-    kernels = OPENBLAS_KERNELS.get((target or "").lower())
-    is_command = sys.argv[1:2] in (["bench"], ["replay"]) and any(word.endswith(str(target)) for word in sys.argv)
-    if kernels and is_command and os.environ.get("OPENBLAS_CORETYPE") != kernels:
-        command = [sys.executable, "-c", "from tilewright.cli import app; app(prog_name='tilewright')", *sys.argv[1:]]
-        os.execve(sys.executable, command, os.environ | {"OPENBLAS_CORETYPE": kernels})
 
 
 def work_through(items: Sequence[Item], work: Callable[[Item], Outcome]) -> list[Outcome]:

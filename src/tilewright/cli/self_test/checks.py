@@ -2,10 +2,9 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,8 +29,7 @@ class WrongResultError(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(NamedTuple):
     family: str
     name: str
     run: Callable[[Site], None]
@@ -136,7 +134,7 @@ def _instance(site: Site, name: str) -> None:
 
 def _split(site: Site, dtype: DType) -> None:
     """On a GPU there are slices all over the chip, again and again: each must see what the others wrote."""
-    if site.is_quick:
+    if isinstance(site.target, GpuDevice):
         _product(site, dtype, (128, 128, 4096), times=8, split_k=29)
     else:
         _product(site, dtype, (3, 40, 768), split_k=3)

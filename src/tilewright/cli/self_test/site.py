@@ -59,7 +59,6 @@ LIBRARY_OF_TYPE[_DeviceArray] = _DeviceArrays()
 @dataclass(frozen=True)
 class Site:
     target: Target
-    is_quick: bool = False  # whether large problems take no time, as on a real GPU
 
     def put(self, array: Array) -> Any:
         if not isinstance(self.target, GpuDevice):
