@@ -205,10 +205,10 @@ def damage_the_cache():
 
     running_target("cpu")
     whole = compile_and_multiply()
-    (first, one), (second, other) = whole.items()  # the kernel and the pool
-    for damaged in ((one[:-99], other[:-99]), (other, one)):
-        first.write_bytes(damaged[0])
-        second.write_bytes(damaged[1])
+    contents = list(whole.values())  # of the kernel, the launcher and the pool
+    for damaged in ([each[:-99] for each in contents], contents[1:] + contents[:1]):
+        for path, content in zip(whole, damaged, strict=True):
+            path.write_bytes(content)
         assert compile_and_multiply() == whole
 
 
@@ -378,7 +378,7 @@ def meet_many_shapes():
     plan(a, a.mT)
     for k in range(1, 6):
         tiny(k)
-    assert held("Library") <= 2 + 1 + 1  # with the plan's and the pool's
+    assert held("Library") <= 2 + 1 + 2  # with the plan's, the launcher's and the pool's
     assert (plan(a, a.mT) == 9).all()
     growth_kib(lambda batch: multiply(1, 1, 5, (batch,), instance="tiny"), range(64, 100))
     assert growth_kib(lambda batch: multiply(1, 1, 5, (batch,), instance="tiny"), range(100, 200)) < 256

@@ -26,23 +26,19 @@ def install(hip_library, monkeypatch):
     """Puts two cards of a chip in the machine, and returns their runtime."""
     from amd.runtime import Runtime
 
-    real_launcher = AmdDevice.launcher
+    real_loaded = AmdDevice.loaded
 
-    def launcher(device, launch, slots):
-        run, pending = real_launcher(device, launch, slots), (launch, device.loaded(launch.kernel)[1].parameters)
-
-        def announced(values, stream):
-            hip_library.runtime.pending = pending
-            run(values, stream)
-
-        return announced
+    def loaded(device, launch):
+        """Each launch gets a handle of its own, by which the runtime finds our record of it."""
+        kernel = real_loaded(device, launch)
+        return kernel._replace(function=hip_library.runtime.alias(kernel.function, launch, kernel.binary.parameters))
 
     def install(architecture="gfx942:sramecc+:xnack-", units=304):
         simulator = Simulator(chip_named(architecture)) if architecture != "gfx1030" else None
         hip_library.runtime = Runtime(architecture, units, simulator)
         return hip_library.runtime
 
-    monkeypatch.setattr(AmdDevice, "launcher", launcher)
+    monkeypatch.setattr(AmdDevice, "loaded", loaded)
     yield install
     runtime, hip_library.runtime = hip_library.runtime, None
     driver.api.cache_clear()

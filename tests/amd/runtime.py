@@ -43,6 +43,7 @@ SIGNATURES = {  # as in hip_runtime_api.h
     "hipModuleLaunchKernel": (P, *[c_uint] * 7, P, P, P),
     "hipStreamCreateWithFlags": (P, c_uint),
     "hipStreamGetId": (P, P),
+    "hipStreamIsCapturing": (P, P),
     "hipStreamGetCaptureInfo_v2": (P,) * 6,
     "hipStreamSynchronize": (P,),
     "hipMemPoolCreate": (P, P),
@@ -123,7 +124,6 @@ class Runtime:
         self.calls, self.faults, self.refusals, self.last_error = [], [], {}, 0
         self.objects, self.memory, self.graphs, self.launched = {}, {}, {}, []
         self.simulates = self.has_pools = True
-        self.pending = None  # our own record of the launch to come, for the kernel's body and the extents of its arrays
         self._numbers, self._thread = itertools.count(0x1000, 16), threading.local()
 
     @property
@@ -139,6 +139,11 @@ class Runtime:
 
     def end_capture(self, stream):
         return self.graphs.pop(stream)
+
+    def alias(self, function, launch, parameters):
+        """Our own record of a launch has the kernel's body, and the extents of its arrays."""
+        self.objects[handle := next(self._numbers)] = self.objects[function], launch, parameters
+        return handle
 
     def _new(self, result, thing):
         self.objects[handle := next(self._numbers)] = thing
@@ -201,7 +206,7 @@ class Runtime:
 
     def hipModuleLaunchKernel(self, function, groups, *rest):
         *shape, shared_bytes, stream, pointers, extra = rest
-        kernel, (launch, parameters) = self.objects[function], self.pending
+        kernel, launch, parameters = self.objects[function]
         assert (shape, shared_bytes, pointers) == ([1, 1, kernel[".max_flat_workgroup_size"], 1, 1], 0, 0)
         assert kernel["device"] == self.device
         assert 0 < groups * shape[2] < 2**32
@@ -236,6 +241,9 @@ class Runtime:
 
     def hipStreamGetId(self, stream, result):
         _store(P, result, stream + 1)
+
+    def hipStreamIsCapturing(self, stream, status):
+        _store(c_int, status, stream in self.graphs)
 
     def hipStreamGetCaptureInfo_v2(self, stream, status, number, graph, dependencies, count):
         _store(c_int, status, stream in self.graphs)

@@ -24,7 +24,6 @@ from tilewright.targets import find_target, running_target
 from tilewright.targets.amd import driver
 from tilewright.targets.driver import DriverError
 from tilewright.targets.launch import COUNTERS, WORKSPACE, Address, Kernel, Launch, Schedule
-from tilewright.targets.target import Chain
 
 from support import f32, factors, run_python, small_integers
 
@@ -71,7 +70,8 @@ def workspaces(runtime):
 @pytest.mark.parametrize("has_ids", [True, False])
 def test_each_stream_keeps_a_workspace_of_its_own(install, has_ids):
     runtime, counter = install(), Counter()
-    running_target("hip:0").driver._has_stream_ids = has_ids  # as before HIP 7.1
+    if not has_ids:  # as before HIP 7.1
+        running_target("hip:0").driver._has_stream_ids = running_target("hip:0").station.stream_id = 0
     for stream in (STREAM, OTHER_STREAM, 0, STREAM):
         counter(stream)
     assert counter.value == 4
@@ -100,7 +100,7 @@ def test_launches_cut_short_leave_no_counter_set_for_the_next(install):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        running_target("hip:0").run_with_workspace(Schedule((), 64, 4), Chain(cut_short, cut_short), (), STREAM)
+        running_target("hip:0")._workspaces.run(Schedule((), 64, 4), cut_short, (), STREAM)
     counter(STREAM)
     assert counter.value == 2
 
@@ -206,7 +206,7 @@ def test_what_cannot_run_is_refused_in_words(install):
     install()
     with pytest.raises(ValueError, match="there is no hip:2: this machine has 2 AMD GPUs"):
         running_target("hip:2")
-    with pytest.raises(ValueError, match="at most 4294967295 work-items"):
+    with pytest.raises(ValueError, match="at most 16777215: cut the batch"):
         running_target("hip").launcher(Launch(Kernel(count_up, (), 256), 1 << 24, {}), [])
     with pytest.raises(ValueError, match="runs arrays that are on hip:0, but these are on cpu"):
         tw.matmul(np.eye(2), np.eye(2), target="hip:0")

@@ -1,6 +1,5 @@
 """A driver or an extra that is missing, old or unusable: the error says what to do."""
 
-import itertools
 import os
 import sys
 from enum import IntEnum
@@ -13,10 +12,7 @@ import pytest
 from tilewright.targets import driver as drivers
 from tilewright.targets.amd import driver as hip
 from tilewright.targets.driver import DriverError
-from tilewright.targets.launch import Schedule
 from tilewright.targets.nvidia import driver as cuda
-from tilewright.targets.target import Chain
-from tilewright.targets.workspace import Workspaces
 
 from support import run_python
 
@@ -105,41 +101,6 @@ def test_a_forked_child_is_refused_only_a_driver_that_its_parent_started(monkeyp
     fork()
     with pytest.raises(DriverError, match=r"was forked from one that had started the GPU's driver: .* 'spawn'"):
         api()
-
-
-PRIMARY, GREEN, OTHER_GREEN, FOREIGN = 0x100, 0x200, 0x300, 0x400
-
-
-@pytest.fixture
-def contexts(bindings, monkeypatch):
-    """The thread's stack of them. Their default streams all have one id, and each allocation is a new address."""
-    stack, addresses = [PRIMARY], itertools.count(1 << 20, 1 << 20)
-    monkeypatch.setattr(cuda, "api", lambda: bindings)
-    for name in ("cuMemsetD8Async", "cuMemPoolSetAttribute", "cuMemFree", "cuStreamSynchronize"):
-        getattr(bindings, name).return_value = (0,)
-    for name in ("cuCtxGetDevice", "cuStreamIsCapturing", "cuStreamGetId", "cuThreadExchangeStreamCaptureMode"):
-        getattr(bindings, name).return_value = (0, 0)
-    bindings.cuMemPoolCreate.return_value = (0, "pool")
-    bindings.cuCtxGetCurrent = lambda: (0, stack[-1])
-    bindings.cuCtxPushCurrent, bindings.cuCtxPopCurrent = lambda context: (stack.append(context),), stack.pop
-    bindings.cuStreamGetGreenCtx = lambda stream: (0, stack[-1] * (stack[-1] in (GREEN, OTHER_GREEN)))
-    bindings.cuMemAlloc.side_effect = bindings.cuMemAllocFromPoolAsync.side_effect = lambda *_: (0, next(addresses))
-    return stack
-
-
-def test_each_green_context_runs_its_own_launches_on_its_own_workspace(contexts):
-    workspaces, launches = Workspaces(cuda.CudaDriver(PRIMARY, 0, has_pools=True)), []
-    chain = Chain(*[lambda values, stream: launches.append((contexts[-1], values))] * 2)
-    for contexts[0] in (GREEN, OTHER_GREEN, PRIMARY, GREEN, FOREIGN, 0):
-        workspaces.run(Schedule((), 64, 4), chain, (), 0)
-    assert [context for context, _ in launches] == [GREEN, OTHER_GREEN, PRIMARY, GREEN, PRIMARY, PRIMARY]
-    assert len(set(launches)) == len({memory for _, memory in launches}) == 3
-
-
-def test_without_pools_memory_is_freed_once_its_stream_is_done(contexts, bindings):
-    driver = cuda.CudaDriver(PRIMARY, 0, has_pools=False)
-    driver.free(driver.allocate(64, 7), 7)
-    assert [name for name, *_ in bindings.method_calls[1:]] == ["cuMemAlloc", "cuStreamSynchronize", "cuMemFree"]
 
 
 @pytest.mark.gpu

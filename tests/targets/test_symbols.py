@@ -17,8 +17,9 @@ import pytest
 import tilewright as tw
 from tilewright.arrays.dtypes import ELEMENT_TYPES, FACTOR_TYPES, RESULT_TYPES
 from tilewright.graph.activations import ACTIVATIONS
-from tilewright.targets.host import jobs, target
+from tilewright.targets.host import functions, jobs, target
 from tilewright.targets.host.chips import CPUS
+from tilewright.targets.launcher import builtin
 from tilewright.targets.llvm import Backend
 
 from support import LAYOUTS, laid_out
@@ -48,13 +49,13 @@ def elsewhere(chip, monkeypatch):
     """The name of a target that compiles for the chip, looks at each object, and runs nothing."""
     found, name = {}, f"absent_{chip}"
 
-    def launcher(self, launch, slots):
-        found[launch.kernel] = undefined_symbols(self.binary(launch.kernel).code)
+    def prepare(self, schedule, *_):
+        found.update({each.kernel: undefined_symbols(self.binary(each.kernel).code) for each in schedule.launches})
         return lambda values, stream: None
 
     monkeypatch.setitem(CPUS, name, replace(CPUS[chip], name=name))
     monkeypatch.setattr(target, "can_run", lambda chip: True)
-    monkeypatch.setattr(target.HostTarget, "launcher", launcher)
+    monkeypatch.setattr(target.HostTarget, "prepare", prepare)
     yield f"cpu:{name}"
     assert found
     assert not any(found.values())
@@ -71,8 +72,9 @@ def test_a_call_of_a_library_would_be_seen(chip):
 
 
 @pytest.mark.parametrize("triple", [CPUS["sse2"].triple, CPUS["neon"].triple])
-def test_the_pool_calls_no_library(triple):
-    assert not undefined_symbols(Backend(triple, "").object_code(jobs.source(triple)))
+def test_neither_the_pool_nor_the_launcher_calls_a_library(triple):
+    for source in (jobs.source(triple), functions.module_of(*builtin.FUNCTIONS)):
+        assert not undefined_symbols(Backend(triple, "").object_code(source))
 
 
 SHAPES = {"tiny": ((99,), 3, 5, 4), "streamed": ((), 2, 99, 99), "dots": ((), 1, 99, 99), "packed": ((), 99, 99, 99)}

@@ -21,9 +21,8 @@ from tilewright.fusion.traced import Traced, TracedQuantized, check_current
 from tilewright.planning.options import Options
 from tilewright.products.arguments import regular
 from tilewright.products.dispatch import ON_NEW_THREAD_COUNT, Key, remember
-from tilewright.targets.arguments import with_its_sign
 
-_NUMBERS = (int, float, complex)
+_NUMBERS: tuple[Any, ...] = (int, float, complex)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _ALIVE: weakref.WeakValueDictionary[int, Fused] = weakref.WeakValueDictionary()
 
@@ -60,7 +59,7 @@ class Fused:
             return self._function(*map(_copied, args), **{name: _copied(each) for name, each in kwargs.items()})
         program, arguments = self._prepare(args, kwargs)
         address = program.library.address
-        return program.run([address(each.given) if each.is_array else with_its_sign(each.given) for each in arguments])
+        return program.run([address(each.given) if each.is_array else each.given for each in arguments])
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """The kernels that a call with these arguments runs; without any, those of the latest call."""
@@ -126,7 +125,7 @@ def _arguments_in(name: str, value: Any) -> list[Argument]:
     if isinstance(value, _NUMBERS) and not isinstance(value, bool):
         if isinstance(value, int) and not -(2**63) <= value < 2**63:
             raise ValueError(f"{name} is {value}, which does not fit 64 bits: pass it as a float")
-        return [Argument(name, value, False)]
+        return [Argument(name, next(kind for kind in _NUMBERS if isinstance(value, kind))(value), False)]
     if isinstance(value, ScaledArray):
         return [Argument(name, value.data, True, value.encoding), Argument(f"{name}.scale", value.scale, True)]
     if isinstance(value, tuple | list) and any(hasattr(each, "__dlpack__") for each in value):

@@ -85,7 +85,7 @@ def _axes(view: View) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 @dataclass(frozen=True)
 class ScalarParameter:
-    """It travels as its bits: launches are remembered by their arguments, and -0.0 would pass for 0.0."""
+    """It travels as its bits, since the launcher converts no number."""
 
     name: str
     dtype: DType

@@ -4,40 +4,52 @@ import ctypes
 from abc import abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tilewright.targets.arguments import Values
+from tilewright.process import immortal
 from tilewright.targets.cache import Binary
 from tilewright.targets.driver import Driver, reclaiming
-from tilewright.targets.launch import Kernel, Schedule
-from tilewright.targets.target import Chain, CompiledTarget
+from tilewright.targets.launch import Kernel, Launch, Launcher, Schedule
+from tilewright.targets.launcher.table import Contents, Loaded, Station
+from tilewright.targets.launcher.target import NativeTarget
 from tilewright.targets.workspace import Workspaces
 
-REMEMBERED = 256  # sets of pointers for each launch; allocators hand the same few out again and again
 
-
-class GpuDevice(CompiledTarget):
-    def attach(self, driver: Driver) -> None:
-        self.driver, self._workspaces = driver, Workspaces(driver)
-        self._loaded: dict[Kernel, tuple[Any, Binary]] = {}
+class GpuDevice(NativeTarget):
+    def attach(self, driver: Driver, station: Station) -> None:
+        self.driver, self.station, self._workspaces = driver, immortal(station), Workspaces(driver, station)
+        self._loaded: dict[Kernel, Loaded] = {}
 
     @abstractmethod
     def load(self, kernel: Kernel, binary: Binary) -> Any:
         """The driver's handle for a kernel."""
 
-    def loaded(self, kernel: Kernel) -> tuple[Any, Binary]:
+    @abstractmethod
+    def most_groups(self, threads: int) -> int:
+        """In one launch."""
+
+    def loaded(self, launch: Launch) -> Loaded:
         """Kernels stay loaded, since a captured graph may launch one at any time."""
-        if kernel not in self._loaded:
+        kernel = launch.kernel
+        if launch.groups > (most := self.most_groups(kernel.threads)):
+            raise ValueError(
+                f"this takes {launch.groups} workgroups of {kernel.threads} work-items, and a launch on this GPU has "
+                f"at most {most}: cut the batch into parts"
+            )
+        if (loaded := self._loaded.get(kernel)) is None:
             # Compiling sets off Python's collector, and what that frees may call the driver too.
             with self.driver.outside_capture():
                 binary = self.binary(kernel)
-                self._loaded[kernel] = reclaiming(lambda: self.load(kernel, binary)), replace(binary, code=b"")
-        return self._loaded[kernel]
+                function = reclaiming(lambda: self.load(kernel, binary))
+                loaded = self._loaded[kernel] = Loaded(int(function), replace(binary, code=b""), function)
+        return loaded
 
-    def run_with_workspace(self, schedule: Schedule, chain: Chain, values: Values, stream: int) -> None:
-        self._workspaces.run(schedule, chain, values, stream)
+    def provider(self, contents: Contents, enqueue: Launcher) -> Launcher:
+        header = contents.header
+        return partial(self._workspaces.run, Schedule((), header.workspace_bytes, header.counter_bytes), enqueue)
 
     def uploaded(self, table: np.ndarray[Any, Any], stream: int) -> AbstractContextManager[int]:
         return self._workspaces.uploaded(table.ctypes.data, table.nbytes, stream)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
 
 from tilewright.arrays.dtypes import DType
 from tilewright.builder import Builder, Machine, Program
@@ -13,6 +15,10 @@ from tilewright.float_mode import in_ieee_mode
 
 # Slots that the target fills. Counters are zero when a launch starts, and the kernel leaves them so.
 WORKSPACE, COUNTERS = "workspace", "counters"
+
+# What one call puts in the slots: addresses and numbers. A plain NumPy array stands for its address, and None for 0.
+Values: TypeAlias = tuple[Any, ...]
+Launcher: TypeAlias = Callable[[Values, int], None]  # takes a call's values and its stream
 
 
 @dataclass(frozen=True)
@@ -99,3 +105,18 @@ class Schedule:
     launches: tuple[Launch, ...]
     workspace_bytes: int = 0
     counter_bytes: int = 0
+
+
+class Hazard(NamedTuple):
+    """The open range of distances, from a slot that is written to another, at which their arrays overlap."""
+
+    read: str
+    written: str
+    low: int
+    high: int
+    harmless: int  # a distance at which each element is read before it is written; `low` if there is none
+
+
+def plain(values: Values) -> Values:
+    """With nothing but addresses and numbers."""
+    return tuple(each.ctypes.data if isinstance(each, np.ndarray) else 0 if each is None else each for each in values)

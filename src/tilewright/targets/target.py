@@ -2,32 +2,21 @@
 
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tilewright.arrays.view import Device
 from tilewright.builder import Machine, Program
-from tilewright.integers import round_up
 from tilewright.targets import cache
-from tilewright.targets.arguments import Values
 from tilewright.targets.chips import Chip
-from tilewright.targets.launch import COUNTERS, WORKSPACE, Kernel, Launch, Schedule
+from tilewright.targets.launch import COUNTERS, WORKSPACE, Hazard, Kernel, Launch, Schedule, Values, plain
+from tilewright.targets.launch import Launcher as Launcher
 
 if TYPE_CHECKING:  # LLVM takes a while to load
     from tilewright.targets.llvm import Backend
-
-Launcher: TypeAlias = Callable[[Values, int], None]  # takes a call's values and its stream
-
-
-class Chain(NamedTuple):
-    """A schedule's launches, one after another."""
-
-    run: Launcher
-    rerun: Launcher  # for calls that may well recur: outside a capture, with the device current, and one at a time
 
 
 class Target(ABC):
@@ -43,25 +32,24 @@ class Target(ABC):
     def launcher(self, launch: Launch, slots: Sequence[str]) -> Launcher:
         """Compile and load the launch's kernel, and settle all that does not change from call to call."""
 
-    def prepare(self, schedule: Schedule, slots: Sequence[str]) -> Launcher:
-        if len(schedule.launches) == 1 and not schedule.workspace_bytes:
-            return self.launcher(schedule.launches[0], slots)
-        return partial(self.run_with_workspace, schedule, self.chain(schedule.launches, (*slots, WORKSPACE, COUNTERS)))
-
-    def chain(self, launches: Sequence[Launch], slots: Sequence[str]) -> Chain:
-        launchers = [self.launcher(launch, slots) for launch in launches]
+    def prepare(
+        self, schedule: Schedule, slots: Sequence[str], hazards: Sequence[Hazard] = (), detour: Launcher | None = None
+    ) -> Launcher:
+        """As `launcher`, for a whole schedule. Where a call meets one of the hazards, `detour` runs in its place."""
+        launchers = [self.launcher(launch, (*slots, WORKSPACE, COUNTERS)) for launch in schedule.launches]
 
         def run(values: Values, stream: int) -> None:
-            for launch in launchers:
-                launch(values, stream)
+            at = dict(zip(slots, plain(values), strict=True))
+            if detour and any(
+                x.low < (gap := at[x.read] - at[x.written]) < x.high and gap != x.harmless for x in hazards
+            ):
+                return detour(values, stream)
+            borrowed = host_workspace(schedule.workspace_bytes, schedule.counter_bytes)
+            for launcher in launchers:
+                launcher((*at.values(), *plain(borrowed)), stream)
+            return None
 
-        return Chain(run, run)
-
-    def run_with_workspace(self, schedule: Schedule, chain: Chain, values: Values, stream: int) -> None:
-        """Lend the launches memory that nothing else uses while they run."""
-        workspace = np.empty(schedule.workspace_bytes + 64, np.uint8)
-        counters = np.zeros(schedule.counter_bytes, np.uint8)
-        chain.run((*values, round_up(workspace.ctypes.data, 64), counters.ctypes.data), stream)
+        return run
 
     def uploaded(self, table: np.ndarray[Any, Any], stream: int) -> AbstractContextManager[int]:
         """The address at which the launches inside the block find a host array, which must stay alive until its end."""
@@ -89,6 +77,11 @@ class CompiledTarget(Target):
         return self.backend.assembly(kernel.generate(self.machine).module)
 
     def launcher(self, launch: Launch, slots: Sequence[str]) -> Launcher:
+        return self.prepare(Schedule((launch,)), slots)
+
+    def prepare(
+        self, schedule: Schedule, slots: Sequence[str], hazards: Sequence[Hazard] = (), detour: Launcher | None = None
+    ) -> Launcher:
         """A target that is present overrides this."""
         name = self.name
         raise ValueError(f"'{name}' is a chip to generate code for: run it on '{self.device.kind}' or 'sim:{name}'")
@@ -99,3 +92,9 @@ class CompiledTarget(Target):
             return cache.Binary(self.code(program), program.parameters, program.shared_bytes, program.starts_early)
 
         return cache.cached(f"{self.chip} {self.backend} {kernel.description}", build)
+
+
+def host_workspace(size: int, counter_bytes: int) -> Values:
+    """Memory and counters that nothing else uses."""
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :], np.zeros(counter_bytes, np.uint8)

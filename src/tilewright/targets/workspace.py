@@ -7,35 +7,34 @@ Nothing here waits for the caller's work, except to give memory back on a device
 
 import ctypes
 import threading
+import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 from tilewright.integers import next_power_of_two, round_up
-from tilewright.targets.arguments import Values
+from tilewright.process import immortal
 from tilewright.targets.driver import Capture, Driver, Stream
 from tilewright.targets.host import loader
 from tilewright.targets.host.chips import HOST_TRIPLE
-from tilewright.targets.launch import Schedule
+from tilewright.targets.launch import Launcher, Schedule, Values
+from tilewright.targets.launcher.builtin import builtins
+from tilewright.targets.launcher.table import FREE, STREAMS, Station, Workspace
 from tilewright.targets.llvm import Backend
-from tilewright.targets.target import Chain, Launcher
 
 _KEPT_BYTES = 64 << 20  # by all streams together; past it, a workspace is given back after its launches
 _INLINE_BYTES = 32 << 10  # a copy this small travels with its command; a large one from pageable memory may wait
 
 
-@dataclass
-class _Workspace:
-    memory: int = 0
-    memory_bytes: int = 0
-    counters: int = 0
-    counter_bytes: int = 0
-    graph_gone: ctypes.c_bool | None = None  # for a graph's workspace: set by the driver
-    outgrown: list[int] = field(default_factory=list)  # blocks that earlier launches may still use
+class _Owned(Workspace):
+    """With what only Python needs to know of it."""
+
+    def __init__(self, graph_gone: ctypes.c_bool | None = None) -> None:
+        self.graph_gone = graph_gone  # for a graph's workspace: set by the driver
+        self.outgrown: list[int] = []  # blocks that earlier launches may still use
 
     def holds(self, schedule: Schedule) -> bool:
-        return self.memory_bytes >= schedule.workspace_bytes and self.counter_bytes >= schedule.counter_bytes
+        return bool(self.memory_bytes >= schedule.workspace_bytes and self.counter_bytes >= schedule.counter_bytes)
 
     def lend(self, launcher: Launcher, values: Values, stream: int) -> None:
         try:
@@ -46,35 +45,49 @@ class _Workspace:
 
 
 class Workspaces:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._of_streams: dict[Hashable, _Workspace] = {}
-        self._of_graphs: dict[tuple[int, int], _Workspace] = {}
+    def __init__(self, driver: Driver, station: Station) -> None:
+        self._driver, self._station = driver, station
+        self._of_streams: dict[Hashable, _Owned] = immortal({})  # the launcher reads them
+        self._of_graphs: dict[tuple[int, int], _Owned] = {}
         self._lock = threading.Lock()  # so that threads on one stream do not interleave their launches
 
-    def run(self, schedule: Schedule, chain: Chain, values: Values, stream: int) -> None:
-        driver = self._driver
+    def run(self, schedule: Schedule, enqueue: Launcher, values: Values, stream: int) -> None:
+        """For a call that the launcher is not ready for. It finds the stream's workspace by itself from then on."""
+        driver, station = self._driver, self._station
         if not driver.is_current():
             with driver.outside_capture():
-                return self.run(schedule, chain, values, stream)
+                return self.run(schedule, enqueue, values, stream)
+        if not (schedule.workspace_bytes or schedule.counter_bytes):
+            return enqueue(values, stream)
         with self._lock:
             if capture := driver.capture_on(stream):
-                return self._for_graph(schedule, capture, stream).lend(chain.run, values, stream)
+                return self._for_graph(schedule, capture, stream).lend(enqueue, values, stream)
             identity = driver.identity(stream)
-            space = self._of_streams.get(identity)
-            if space is not None and space.holds(schedule):
-                return space.lend(chain.rerun, values, stream)
-            with driver.outside_capture():
-                self._free_finished_graphs()
-                space = self._of_streams.setdefault(identity, _Workspace())
-                self._grow(space, schedule, stream)
-                try:
-                    return space.lend(chain.run, values, stream)
-                finally:
-                    self._free(space.outgrown, stream)
-                    if sum(each.memory_bytes + each.counter_bytes for each in self._of_streams.values()) > _KEPT_BYTES:
-                        del self._of_streams[identity]
-                        self._free([space.memory, space.counters], stream)
+            while not builtins().withdraw(ctypes.addressof(station) + Station.lease.offset):
+                time.sleep(0)
+            if isinstance(identity, int):
+                station.workspaces[identity % STREAMS] = 0
+            self._lend(self._of_streams.setdefault(identity, _Owned()), identity, schedule, enqueue, values, stream)
+            if isinstance(identity, int) and (space := self._of_streams.get(identity)) is not None:
+                space.stream_id, station.workspaces[identity % STREAMS] = identity, ctypes.addressof(space)
+            station.lease = FREE  # after a failure it stays withdrawn, and so the next call comes here too
+        return None
+
+    def _lend(
+        self, space: _Owned, identity: Hashable, schedule: Schedule, enqueue: Launcher, values: Values, stream: int
+    ) -> None:
+        if space.holds(schedule):
+            return space.lend(enqueue, values, stream)
+        with self._driver.outside_capture():
+            self._free_finished_graphs()
+            self._grow(space, schedule, stream)
+            try:
+                return space.lend(enqueue, values, stream)
+            finally:
+                self._free(space.outgrown, stream)
+                if sum(each.memory_bytes + each.counter_bytes for each in self._of_streams.values()) > _KEPT_BYTES:
+                    del self._of_streams[identity]
+                    self._free([space.memory, space.counters], stream)
 
     @contextmanager
     def uploaded(self, source: int, size: int, stream: int) -> Iterator[int]:
@@ -99,7 +112,7 @@ class Workspaces:
             self._driver.copy_in(block + start, source + start, min(size - start, _INLINE_BYTES), stream)
         return block
 
-    def _for_graph(self, schedule: Schedule, capture: Capture, stream: int) -> _Workspace:
+    def _for_graph(self, schedule: Schedule, capture: Capture, stream: int) -> _Owned:
         with self._driver.outside_capture():
             space = self._of_graphs.get((capture.number, stream))
             if space is None:
@@ -108,13 +121,13 @@ class Workspaces:
                 gone = ctypes.c_bool()
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(gone))  # a graph can outlive the interpreter
                 self._driver.when_destroyed(capture.graph, _set_flag(), ctypes.addressof(gone))
-                space = self._of_graphs[capture.number, stream] = _Workspace(graph_gone=gone)
+                space = self._of_graphs[capture.number, stream] = _Owned(graph_gone=gone)
             if not space.holds(schedule):
                 self._grow(space, schedule, self._side_stream)
                 self._driver.wait_for(self._side_stream)
         return space
 
-    def _grow(self, space: _Workspace, schedule: Schedule, stream: Stream) -> None:
+    def _grow(self, space: _Owned, schedule: Schedule, stream: Stream) -> None:
         if space.counter_bytes < schedule.counter_bytes:
             size = next_power_of_two(max(schedule.counter_bytes, 4096))
             counters = self._driver.allocate(size, stream)

@@ -10,6 +10,7 @@ from typing import Any
 
 from tilewright.process import loaded_libraries
 from tilewright.targets.driver import BROKEN_CAPTURE, POOL_BYTES, Capture, Driver, DriverError, Stream, started_once
+from tilewright.targets.host.functions import address_of
 
 OLDEST_RUNTIME = 60_200_000  # before HIP 6.2, a graph's instances do not keep its user objects, and so its workspace
 _PER_THREAD_STREAM = 2  # a handle that stands for another stream in each thread
@@ -81,6 +82,11 @@ def check(outcome: tuple[Any, ...]) -> Any:
 def _forget_failure() -> None:
     """The runtime remembers it, and torch would take it for a failure of its own next launch."""
     _runtime().hipGetLastError()
+
+
+def function_named(name: str) -> int:
+    """Its address, or 0 if the runtime is too old to have it."""
+    return address_of(getattr(_runtime(), name, None))
 
 
 def version() -> str:

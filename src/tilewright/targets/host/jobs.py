@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tilewright.targets import cache
 from tilewright.targets.host import loader
 from tilewright.targets.host.chips import HOST_TRIPLE
+from tilewright.targets.launcher.table import FREE, WITHDRAWN
 from tilewright.targets.llvm import Backend
 
 JOB_BYTES = 192
@@ -86,7 +87,7 @@ idle:
   ret i1 false
 }}
 
-define void @post(ptr %job, ptr %kernel, ptr %arguments, i64 %groups) nounwind {{
+define internal void @post(ptr %job, ptr %kernel, ptr %arguments, i64 %groups) nounwind {{
   %unfinished = getelementptr %Job, ptr %job, i32 0, i32 2
   %kernel.at = getelementptr %Job, ptr %job, i32 0, i32 4
   %arguments.at = getelementptr %Job, ptr %job, i32 0, i32 5
@@ -99,7 +100,7 @@ define void @post(ptr %job, ptr %kernel, ptr %arguments, i64 %groups) nounwind {
   ret void
 }}
 
-define void @finish(ptr %job, ptr %scratch) nounwind {{
+define internal void @finish(ptr %job, ptr %scratch) nounwind {{
   %unfinished = getelementptr %Job, ptr %job, i32 0, i32 2
   %ieee = load i64, ptr @ieee
   %mode = call i64 @swap_mode(i64 %ieee)
@@ -120,17 +121,17 @@ define void @run(ptr %job, ptr %scratch, ptr %kernel, ptr %arguments, i64 %group
   ret void
 }}
 
-define void @cancel(ptr %job) nounwind {{
+define void @cancel(ptr %job, ptr %lease) nounwind {{
   %unfinished = getelementptr %Job, ptr %job, i32 0, i32 2
   %cancelled = getelementptr %Job, ptr %job, i32 0, i32 7
   store atomic i32 1, ptr %cancelled monotonic, align 4
-  %dropped = atomicrmw xchg ptr %job, i64 0 monotonic
-  %before = atomicrmw sub ptr %unfinished, i64 %dropped monotonic
   br label %turn
 turn:
+  %dropped = atomicrmw xchg ptr %job, i64 0 acquire
+  %before = atomicrmw sub ptr %unfinished, i64 %dropped monotonic
   call void @relax()
-  %left = load atomic i64, ptr %unfinished acquire, align 8
-  %done = icmp eq i64 %left, 0
+  %swap = cmpxchg ptr %lease, i64 {FREE}, i64 {WITHDRAWN} acquire monotonic
+  %done = extractvalue {{ i64, i1 }} %swap, 1
   br i1 %done, label %end, label %turn
 end:
   store atomic i32 0, ptr %cancelled monotonic, align 4
@@ -161,10 +162,10 @@ def source(triple: str) -> str:
 
 
 class Runtime(NamedTuple):
-    post: Callable[[int, int, bytes, int], None]  # offer a launch's groups to whoever watches the job
-    finish: Callable[[int, int], None]  # run groups until all are done
-    run: Callable[..., None]  # both of those
-    cancel: Callable[[int], None]  # drop the groups that have not started, and wait for the others to stop
+    run: (
+        int  # the address of what offers a launch's groups to whoever watches the job, and runs them until all are done
+    )
+    cancel: Callable[[int, int], None]  # drop groups until a seat's launches have ended, and withdraw that seat
     serve: Callable[[int, int], None]  # run groups until none has come for a while
 
 
@@ -172,7 +173,5 @@ class Runtime(NamedTuple):
 def runtime() -> Runtime:
     backend, address = Backend(HOST_TRIPLE, ""), ctypes.c_void_p
     binary = cache.cached(f"jobs {backend}", lambda: cache.Binary(backend.object_code(source(HOST_TRIPLE))))
-    seat, launch = (address, address), (address, ctypes.c_char_p, ctypes.c_int64)
-    signatures = (address, *launch), seat, (*seat, *launch), (address,), seat
-    functions = zip(signatures, loader.load(binary.code, *Runtime._fields), strict=True)
-    return Runtime(*(ctypes.CFUNCTYPE(None, *types)(function) for types, function in functions))
+    run, *others = loader.load(binary.code, *Runtime._fields)
+    return Runtime(run, *map(ctypes.CFUNCTYPE(None, address, address), others))

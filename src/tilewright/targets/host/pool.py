@@ -15,15 +15,17 @@ import threading
 import time
 from collections.abc import Callable, Set
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from tilewright.integers import round_up
-from tilewright.process import after_fork, uninterrupted
+from tilewright.process import after_fork, immortal, uninterrupted
 from tilewright.targets.host.jobs import JOB_BYTES, runtime
 from tilewright.targets.host.machine import SCRATCH_BYTES
 from tilewright.targets.host.threads import allowed_cores, thread_count
+from tilewright.targets.launch import Launcher, Values
+from tilewright.targets.launcher.table import FREE, Seat
 
 _HUGE_PAGE = 2 << 20
 _SHARE_SECONDS = 50e-6  # less work than this gains nothing even from workers that are spinning
@@ -48,20 +50,22 @@ def _scratch() -> _Block:
     return _Block(SCRATCH_BYTES, _HUGE_PAGE)
 
 
-class _Seat:
-    """What a thread needs to run groups alone. Nobody else watches its job."""
+class _Place:
+    """What a thread needs to run groups: a seat at a job of its own, which nobody else watches, or at the pool's."""
 
-    def __init__(self) -> None:
-        self._job, self.scratch = _job(), _scratch()
-        self.run = partial(runtime().run, ctypes.c_void_p(self._job.address), ctypes.c_void_p(self.scratch.address))
+    def __init__(self, job: _Block | None = None, scratch: _Block | None = None) -> None:
+        self.job, self.scratch = job or _job(), scratch or _scratch()
+        self.seat = Seat(FREE, self.job.address, self.scratch.address)
+        self.address = ctypes.addressof(self.seat)
 
 
 class _Caller(threading.local):
-    seat: _Seat | None = None
+    places: tuple[_Place, _Place] | None = None
 
-    def take_seat(self) -> _Seat:
-        self.seat = _Seat()
-        return self.seat
+    def place(self, *, shared: bool) -> _Place:
+        if self.places is None or self.places[1].job is not _pool.job:  # which a fork renews
+            self.places = (own := _Place()), _Place(_pool.job, own.scratch)
+        return self.places[shared]
 
 
 class _Pool:
@@ -120,55 +124,69 @@ def groups_for(seconds: float) -> int:
     return max(1 if threads == 1 else threads * _GROUPS_A_THREAD, int(2 * seconds / _PATIENCE_SECONDS))
 
 
-def runner(seconds: float, groups: int) -> Callable[[int, bytes, int], None]:
+def is_brief(seconds: float) -> bool:
+    """Whether launches that take so long are best run at once, by the thread that makes them."""
+    return seconds < _SHARE_SECONDS
+
+
+@cache
+def spare_seat() -> int:
+    """For brief launches from any thread. One that finds it taken falls back on its own."""
+    return immortal(_Place()).address
+
+
+def runner(seconds: float, groups: int) -> Callable[[Launcher, Values], None]:
+    """It gives the launcher a seat, and threads that help."""
     if math.isinf(seconds):
-        return _Unmodelled()
+        return _Unmodelled(groups)
     if groups == 1 or threads_for(seconds) == 1:
         return _run_serially if seconds < _PATIENCE_SECONDS else partial(_run_alone, seconds)
-    return _run_brief if seconds < _WAKE_SECONDS else partial(_run_in_parallel, seconds)
+    return _run_brief if seconds < _WAKE_SECONDS else partial(_run_in_parallel, seconds, groups)
 
 
 class _Unmodelled:
     """A user's kernel is always shared out. It is taken to be long at first, and then as long as its last run."""
 
-    seconds = math.inf
+    def __init__(self, groups: int) -> None:
+        self.seconds, self.groups = math.inf, groups
 
-    def __call__(self, kernel: int, arguments: bytes, groups: int) -> None:
-        threads, start = min(thread_count(), groups), time.perf_counter()
-        (_run_in_parallel if threads > 1 else _run_alone)(self.seconds, kernel, arguments, groups)
+    def __call__(self, enqueue: Launcher, values: Values) -> None:
+        threads, start = min(thread_count(), self.groups), time.perf_counter()
+        if threads > 1:
+            _run_in_parallel(self.seconds, self.groups, enqueue, values)
+        else:
+            _run_alone(self.seconds, enqueue, values)
         self.seconds = threads * (time.perf_counter() - start)
 
 
-def _run_brief(kernel: int, arguments: bytes, groups: int) -> None:
+def _run_brief(enqueue: Launcher, values: Values) -> None:
     """Waking the workers only pays in a stream of such launches, which then keeps them spinning."""
     if time.perf_counter() - _pool.last_brief < _WAKE_SECONDS:
-        _run_in_parallel(0, kernel, arguments, groups)
+        _run_in_parallel(0, 1, enqueue, values)
     else:
-        _run_serially(kernel, arguments, groups)
+        _run_serially(enqueue, values)
     _pool.last_brief = time.perf_counter()
 
 
-def _run_serially(kernel: int, arguments: bytes, groups: int) -> None:
-    seat = _caller.seat or _caller.take_seat()
-    seat.run(kernel, arguments, groups)
+def _run_serially(enqueue: Launcher, values: Values) -> None:
+    place = _caller.place(shared=False)
+    enqueue(values, place.address)
 
 
-def _run_alone(seconds: float, kernel: int, arguments: bytes, groups: int) -> None:
-    if _delays_signals(seconds):
-        return _run_by_deputy(_job(), kernel, arguments, groups)
-    return _run_serially(kernel, arguments, groups)
+def _run_alone(seconds: float, enqueue: Launcher, values: Values) -> None:
+    return _run_by_deputy(_job(), enqueue, values) if _delays_signals(seconds) else _run_serially(enqueue, values)
 
 
-def _run_in_parallel(seconds: float, kernel: int, arguments: bytes, groups: int) -> None:
+def _run_in_parallel(seconds: float, groups: int, enqueue: Launcher, values: Values) -> None:
     """Share the groups with the workers; while another thread has them, run all here instead."""
     if _pool.in_use.locked():
-        return _run_alone(seconds, kernel, arguments, groups)
+        return _run_alone(seconds, enqueue, values)
     with _pool.in_use:
-        seat, job = _caller.seat or _caller.take_seat(), _pool.job
+        place = _caller.place(shared=True)
         _pool.wake(thread_count() - 1, allowed_cores())
         if seconds > _PATIENCE_SECONDS and _delays_signals(seconds / min(len(_pool.workers) + 1, groups)):
-            return _run_by_deputy(job, kernel, arguments, groups)
-        return runtime().run(job.address, seat.scratch.address, kernel, arguments, groups)
+            return _run_by_deputy(place.job, enqueue, values)
+        return enqueue(values, place.address)
 
 
 def _delays_signals(seconds: float) -> bool:
@@ -177,18 +195,21 @@ def _delays_signals(seconds: float) -> bool:
     return seconds >= _PATIENCE_SECONDS and is_main and not sys.is_finalizing()
 
 
-def _run_by_deputy(job: _Block, kernel: int, arguments: bytes, groups: int) -> None:
+def _run_by_deputy(job: _Block, enqueue: Launcher, values: Values) -> None:
     """A new thread takes the caller's part, while the caller waits in Python. A handler that raises cancels the job."""
-    native, scratch = runtime(), _spare_scratch.pop() if _spare_scratch else _scratch()
+    cancel, place = runtime().cancel, _Place(job, _spare_scratch.pop() if _spare_scratch else None)
+    failures: list[Exception] = []
     (done := threading.Lock()).acquire()
 
     def deputise() -> None:
-        native.finish(job.address, scratch.address)
-        _spare_scratch.append(scratch)
+        try:
+            enqueue(values, place.address)
+            _spare_scratch.append(place.scratch)
+        except Exception as error:
+            failures.append(error)
         done.release()
 
     try:
-        native.post(job.address, kernel, arguments, groups)
         try:
             _thread.start_new_thread(deputise, ())
         except RuntimeError:  # the system grants no more threads
@@ -196,4 +217,6 @@ def _run_by_deputy(job: _Block, kernel: int, arguments: bytes, groups: int) -> N
         while not done.acquire(timeout=2 * _PATIENCE_SECONDS):  # a signal that another thread takes wakes nobody
             pass
     finally:
-        native.cancel(job.address)
+        cancel(job.address, place.address)
+    if failures:
+        raise failures[0]

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Mapping, Sequence
-from functools import cache, lru_cache
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, cached_property, lru_cache
 
 from llvmlite import binding
 
 from tilewright.arrays.view import CPU
-from tilewright.builder import Parameter, Program
+from tilewright.builder import Program
+from tilewright.process import immortal
 from tilewright.targets import llvm
-from tilewright.targets.arguments import packer
 from tilewright.targets.chips import Cpu
-from tilewright.targets.host import loader, pool
+from tilewright.targets.host import jobs, loader, pool
 from tilewright.targets.host.chips import CPUS, HOST_TRIPLE
 from tilewright.targets.host.machine import HostMachine
-from tilewright.targets.launch import Kernel, Launch
-from tilewright.targets.target import CompiledTarget, Launcher
+from tilewright.targets.launch import Kernel, Launch, Launcher, Schedule
+from tilewright.targets.launcher.table import Api, Contents, Loaded, Station
+from tilewright.targets.launcher.target import NativeTarget
+from tilewright.targets.target import host_workspace
 
 MAX_LOADED = 256  # kernels that stay loaded though no launcher holds them
 
@@ -41,7 +44,7 @@ def runnable_chips() -> list[Cpu]:
     return list(best.values())
 
 
-class HostTarget(CompiledTarget):
+class HostTarget(NativeTarget):
     chip: Cpu
     device = CPU
 
@@ -66,12 +69,27 @@ class HostTarget(CompiledTarget):
     def code(self, program: Program) -> bytes:
         return self.backend.object_code(program.module)
 
-    def _load(self, kernel: Kernel) -> tuple[loader.Library, tuple[Parameter, ...]]:
-        binary = self.binary(kernel)
-        return loader.Library(binary.code, kernel.name), binary.parameters
+    @cached_property
+    def station(self) -> Station:  # type: ignore[override]
+        return immortal(Station(Api.CPU, start=jobs.runtime().run, seat=pool.spare_seat()))
 
-    def launcher(self, launch: Launch, slots: Sequence[str]) -> Launcher:
-        (library, parameters), groups = self._loaded(launch.kernel), launch.groups
-        pack = packer(parameters, launch.arguments, slots)
-        run = pool.runner(launch.seconds, groups)
-        return lambda values, stream: run(library.addresses[0], pack(values), groups)  # and keeps it loaded
+    def _load(self, kernel: Kernel) -> Loaded:
+        binary = self.binary(kernel)
+        library = loader.Library(binary.code, kernel.name)
+        return Loaded(library.addresses[0], replace(binary, code=b""), library)
+
+    def loaded(self, launch: Launch) -> Loaded:
+        return self._loaded(launch.kernel)
+
+    def is_brief(self, schedule: Schedule) -> bool:
+        borrows = schedule.workspace_bytes or schedule.counter_bytes
+        return not borrows and pool.is_brief(sum(launch.seconds for launch in schedule.launches))
+
+    def provider(self, contents: Contents, enqueue: Launcher) -> Launcher:
+        run, header = pool.runner(contents.seconds, contents.groups), contents.header
+        if not (header.workspace_bytes or header.counter_bytes):
+            return lambda values, _: run(enqueue, values)
+        return lambda values, _: run(enqueue, values + host_workspace(header.workspace_bytes, header.counter_bytes))
+
+    def fail(self, status: int) -> None:
+        """Nothing fails on a CPU. Only a deputy is refused, if Ctrl-C has withdrawn its seat before it started."""

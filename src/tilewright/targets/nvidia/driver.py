@@ -115,7 +115,7 @@ class CudaDriver(Driver):
 
     def identity(self, stream: int) -> Hashable:
         number = int(check(self._cu.cuStreamGetId(stream)))  # handles are reused, but ids are not
-        return (number, self._green_context()) if stream in _DEFAULT_STREAMS else number
+        return (number, green) if stream in _DEFAULT_STREAMS and (green := self._green_context()) else number
 
     def new_stream(self) -> Stream:
         with outside_capture(self._context):  # a green context's streams end with it
