@@ -81,6 +81,17 @@ class Machine(ABC):
     def atomic_add(self, pointer: Pointer, value: Value) -> Value:
         return value.like(value.k.ir.atomic_rmw("add", pointer.ir, value.ir, "acq_rel"))
 
+    def load_acquiring(self, word: Pointer) -> Value:
+        """What a word of global memory holds now. Later reads see all that its writers had written before it."""
+        return word.atomic_add(0)
+
+    def store_where(self, wanted: Value, place: Pointer, value: Value) -> None:
+        """Store 16 or 32 bits to global memory under a predicate, which compiles sooner than a branch."""
+        place.store(value, where=wanted)
+
+    def prefetch_to_l2(self, place: Pointer) -> None:  # noqa: B027
+        """Start bringing what lies around an address into the cache that all workgroups share."""
+
     def await_earlier_kernels(self, k: Builder) -> None:  # noqa: B027
         """Where a kernel may start before the one ahead of it has ended, wait for that one's results."""
 

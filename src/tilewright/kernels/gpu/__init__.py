@@ -1,6 +1,7 @@
 """Kernel families for GPUs."""
 
 from tilewright.arrays.dtypes import e4m3, e5m2
+from tilewright.builder.hopper import WGMMA_RATE
 from tilewright.kernels.gpu import tiled, tiny
 from tilewright.kernels.gpu.hopper import persistent, sliced
 from tilewright.kernels.gpu.recipe import Recipe, recipe_for, split_recipe
@@ -8,7 +9,6 @@ from tilewright.kernels.instance import Instance
 from tilewright.problem import Gemm
 from tilewright.targets.amd.chips import AmdGpu
 from tilewright.targets.chips import Gpu
-from tilewright.targets.nvidia.wgmma import WGMMA_RATE
 
 
 def instances_for(chip: Gpu) -> tuple[Instance[Gpu], ...]:

@@ -13,7 +13,7 @@ _SINGLES, _PAIRS, _FOURS = (across(run, 2 * run) + down(1, 2, 4) for run in (1, 
 ACCUMULATOR_16X8 = LaneLayout(_PAIRS, across(1) + down(8))
 # A and the transpose of B, by the bytes of an element
 _WIDE = LaneLayout(_SINGLES, down(8) + across(4)), LaneLayout(_SINGLES, across(4))
-_OPERANDS = {
+OPERAND_LAYOUTS = {
     1: (LaneLayout(_FOURS, across(1, 2) + down(8) + across(16)), LaneLayout(_FOURS, across(1, 2, 16))),
     2: (LaneLayout(_PAIRS, across(1) + down(8) + across(8)), LaneLayout(_PAIRS, across(1, 8))),
     4: _WIDE,
@@ -26,7 +26,7 @@ def ptx_type(dtype: DType) -> str:
 
 
 def _mma(a: DType, b: DType, rate: int, layouts: tuple[LaneLayout, ...] = ()) -> MatrixInstruction:
-    (left, right, c), sums = layouts or (*_OPERANDS[a.size], ACCUMULATOR_16X8), accumulator_for(a, b)
+    (left, right, c), sums = layouts or (*OPERAND_LAYOUTS[a.size], ACCUMULATOR_16X8), accumulator_for(a, b)
     name = "m{}n8k{}.row.col.".format(*left.shape) + ".".join(map(ptx_type, (sums, a, b, sums)))
     return MatrixInstruction(name, (a, b), sums, left, right.transposed, c, rate)
 

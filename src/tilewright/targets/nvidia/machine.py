@@ -108,10 +108,15 @@ class NvidiaMachine(Machine):
         text = f"atom.acq_rel.gpu.{pointer.space.value}.add.u{value.dtype.bits} $0, [$1], $2;"
         return ptx(value.k, text, pointer, value, results=[value.dtype])[0]
 
-    def await_earlier_kernels(self, k: Builder) -> None:
-        if self.chip.hopper:
-            ptx(k, "griddepcontrol.wait; griddepcontrol.launch_dependents;")
-            k.starts_early = True
+    def load_acquiring(self, word: Pointer) -> Value:
+        return ptx(word.k, f"ld.acquire.gpu.global.u{word.dtype.bits} $0, [$1];", word, results=[word.dtype])[0]
+
+    def store_where(self, wanted: Value, place: Pointer, value: Value) -> None:
+        bits = value.dtype.bits
+        ptx(place.k, f"@$0 st.global.b{bits} [$1], $2;", wanted, place, value.bitcast(u16 if bits == 16 else u32))
+
+    def prefetch_to_l2(self, place: Pointer) -> None:
+        ptx(place.k, "prefetch.global.L2 [$0];", place)
 
     def exchange(self, value: Value, flip: int) -> Value:
         k, text = value.k, f"shfl.sync.bfly.b32 $0, $1, {flip}, 31, -1;"

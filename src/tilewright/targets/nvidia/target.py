@@ -4,6 +4,7 @@ from tilewright.arrays.view import Device
 from tilewright.builder import Program
 from tilewright.targets.chips import Gpu
 from tilewright.targets.llvm import Backend
+from tilewright.targets.nvidia.hopper import HopperMachine
 from tilewright.targets.nvidia.machine import NvidiaMachine
 from tilewright.targets.target import CompiledTarget
 
@@ -13,7 +14,11 @@ class NvidiaTarget(CompiledTarget):
 
     def __init__(self, chip: Gpu, ptx_version: int = 86) -> None:
         self.name = self.title = chip.name
-        self.chip, self.machine, self.device = chip, NvidiaMachine(chip, ptx_version), Device("cuda", 0)
+        self.chip, self.machine, self.device = (
+            chip,
+            (HopperMachine if chip.hopper else NvidiaMachine)(chip, ptx_version),
+            Device("cuda", 0),
+        )
         self.backend = Backend("nvptx64-nvidia-cuda", chip.name + "a" * chip.hopper, f"+ptx{ptx_version}")
 
     def code(self, program: Program) -> bytes:

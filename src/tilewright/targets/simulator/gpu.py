@@ -16,6 +16,7 @@ from tilewright.targets.simulator.interpreter import Array, as_bytes
 from tilewright.targets.simulator.memory import (
     BIAS,
     IN_FLIGHT,
+    ITEM_BITS,
     NOBODY,
     PEER_SHIFT,
     REGION_SHIFT,
@@ -35,7 +36,7 @@ class SimulatedGpu:
 
     def __init__(self, chip: Gpu, launch: Launch, shared_bytes: int) -> None:
         self._chip, self._launch, self._threads = chip, launch, launch.kernel.threads
-        self._shared_bytes = round_up(shared_bytes, 16)
+        self._shared_bytes, self._place = round_up(shared_bytes, 128), ""
 
     def admit(self, groups: range, regions: Sequence[Region]) -> int:
         """Make these workgroups resident, with shared memory full of NaN. Returns how many work-items they have."""
@@ -44,24 +45,49 @@ class SimulatedGpu:
         self._shared = np.full(len(groups) * self._shared_bytes, 0xFF, np.uint8)
         self._races = RaceDetector(len(groups), self._shared_bytes)
         self._items = np.arange(len(groups) * self._threads)
+        self._stamps, self.waves = self._items.copy(), self._items - self._items % self._threads % self._chip.wave_size
+        self._barrier_of = np.zeros(len(self._items), int)  # the number of the one that each work-item waits at, or 0
+        self._scopes: dict[int, str] = {}
+        self._is_read_by_peers = np.zeros(len(groups), bool)
         self._batches = np.zeros(len(self._items), int)  # of copies, closed by each work-item
         self._copies: list[tuple[Array, Array, Array, Array]] = []  # who, in which batch, where to, and what
         return len(self._items)
 
     def operation(self, name: str) -> Callable[..., Array | None]:
+        """A name may end with the place in the generator that asked for the operation, after an @."""
+        name, _, place = name.partition("@")
         function: Callable[..., Array | None] = getattr(self, name)
-        return function
 
-    def _fail(self, item: int, what: str) -> NoReturn:
+        def placed(*operands: object) -> Array | None:
+            self._place = f", at {unquote(place)}"
+            result = function(*operands)
+            self._place = ""
+            return result
+
+        return placed if place else function
+
+    def retire(self) -> None:
+        """The resident workgroups have ended."""
+        if self._is_read_by_peers.any():
+            self._fail(self._is_read_by_peers.argmax() * self._threads, "ends while peers may read its shared memory")
+
+    def deadlock(self) -> NoReturn:
+        item = int(self._barrier_of.argmax())
+        scope = self._scopes[self._barrier_of[item]]
+        size = self._scope_size(scope)
+        absent = (self._barrier_of != self._barrier_of[item]) & (self._items // size == item // size)
+        self._fail(absent.argmax(), f"does not reach a {scope} barrier that its neighbours wait at")
+
+    def _fail(self, item: int | np.integer, what: str) -> NoReturn:
         group, thread = divmod(int(item), self._threads)
         raise SimulationError(
             f"{self._launch.kernel.name} on {self._chip.name}: "
-            f"work-item {thread} of workgroup {self._groups[group]} {what}"
+            f"work-item {thread} of workgroup {self._groups[group]} {what}{self._place}"
         )
 
     def _of(self, items: Array, value: Array) -> Array:
         """The rows of a value that belong to some work-items."""
-        return np.broadcast_to(value, (len(self._items), *value.shape[1:]))[items]
+        return np.asarray(value[items if len(value) > 1 else np.zeros_like(items)])
 
     def _together(self, size: int, what: str) -> None:
         """Fail unless each run of `size` work-items is all here or all elsewhere."""
@@ -85,6 +111,7 @@ class SimulatedGpu:
             group, peer = items // self._threads, (address >> PEER_SHIFT) & 15
             owner = np.where(peer == 0, group, group - group % self._launch.cluster + peer - 1)
             positions += owner * self._shared_bytes
+            self._is_read_by_peers[owner[owner != group]] = True
         low, high = region.span
         for wrong, why in (
             ((offsets < low) | (offsets + size > high), f"which spans bytes {low} to {high}"),
@@ -99,13 +126,15 @@ class SimulatedGpu:
                 self._fail(items[first], f"{verb} {size} bytes at byte {offsets[first]} of '{region.name}', {why}")
         return region, positions
 
-    def _refuse_races(self, items: Array, rivals: Array, verb: str, region: Region) -> None:
+    def _note_shared(self, items: Array, positions: Array, size: int, verb: str, region: Region) -> None:
+        """Record an access to shared memory, unless it races with another."""
+        rivals = (self._races.read if verb == "reads" else self._races.write)(positions, size, self._stamps[items])
         if (rivals != NOBODY).any():
             first = int((rivals != NOBODY).argmax())
             rival = int(rivals[first])
             if rival == IN_FLIGHT:
                 self._fail(items[first], f"{verb} a part of '{region.name}' that a copy has yet to fill")
-            who = "other work-items" if rival == SEVERAL else f"work-item {rival % self._threads}"
+            who = "other work-items" if rival == SEVERAL else f"work-item {rival % (1 << ITEM_BITS) % self._threads}"
             self._fail(items[first], f"{verb} a part of '{region.name}' that {who} used: a barrier is missing")
 
     def _read(self, items: Array, address: Array, size: int, align: int) -> Array:
@@ -113,14 +142,14 @@ class SimulatedGpu:
         if len(items):
             region, positions = self._locate(items, address, size, align, "reads")
             if region.is_shared:
-                self._refuse_races(items, self._races.read(positions, size, items), "reads", region)
+                self._note_shared(items, positions, size, "reads", region)
             content[items] = region.windows(size)[positions]
         return content
 
     def _claim(self, items: Array, address: Array, size: int, align: int) -> tuple[Region, Array]:
         region, positions = self._locate(items, address, size, align, "writes")
         if region.is_shared:
-            self._refuse_races(items, self._races.write(positions, size, items), "writes", region)
+            self._note_shared(items, positions, size, "writes", region)
         return region, positions
 
     def load(self, address: Array, size: int, align: int) -> Array:
@@ -160,8 +189,8 @@ class SimulatedGpu:
     def shared_array(self, name: str, offset: int, size: int) -> Array:
         number = self._shared_regions.setdefault((name, offset, size), len(self._regions))
         if number == len(self._regions):
-            self._regions.append(Region(name, self._shared, offset, (0, size), is_shared=True))
-        return np.array([address_of(number)], np.uint64)
+            self._regions.append(Region(name, self._shared, offset, (0, size), is_shared=True, skew=offset))
+        return np.array([address_of(number) + offset], np.uint64)
 
     def in_peer(self, address: Array, rank: Array) -> Array:
         outside = self.active & (rank >= self._launch.cluster)
@@ -169,11 +198,26 @@ class SimulatedGpu:
             self._fail(int(outside.argmax()), f"names a peer outside its cluster of {self._launch.cluster}")
         return np.asarray(address | (rank.astype(np.uint64) + 1) << PEER_SHIFT)
 
-    def barrier(self, scope: str) -> None:
-        """A rendezvous is a cluster's barrier that ends earlier reads, but does not publish writes."""
-        groups = 1 if scope == "workgroup" else self._launch.cluster
-        self._together(self._threads * groups, f"a {scope} barrier")
-        self._races.barrier(self.active[:: self._threads], publish=scope != "rendezvous")
+    def _scope_size(self, scope: str) -> int:
+        return self._threads * (self._launch.cluster if scope == "cluster" else 1)
+
+    def barrier(self, scope: str, number: int, count: int, publish: int) -> None:
+        """Arrive at one for `count` work-items, or for all. It ends earlier reads, and may `publish` writes."""
+        self._barrier_of[self.active], self._scopes[number] = number, scope
+        here = (self._barrier_of == number).reshape(-1, size := self._scope_size(scope))
+        leaving = here & (here.sum(axis=1, keepdims=True) == (count or size))
+        self._barrier_of[leaving.ravel()] = 0
+        self._release(leaving, bool(publish))
+
+    def _release(self, leaving: Array, publish: bool) -> None:
+        """Each row of `leaving` has the work-items that leave a barrier together."""
+        groups = np.asarray(leaving.reshape(-1, self._threads).any(axis=1))
+        self._races.barrier(groups, publish=publish)
+        if leaving.shape[1] > self._threads:
+            self._is_read_by_peers &= ~groups
+
+    def until_released(self) -> Array:
+        return np.asarray(self._barrier_of == 0)
 
     def copy_async(self, size: int, target: Array, source: Array, where: Array) -> None:
         items = self._items[self.active]
@@ -192,7 +236,7 @@ class SimulatedGpu:
             due, size = self.active[items] & (batches < self._batches[items] - in_flight), content.shape[1]
             if due.any():
                 self._races.mark_in_flight(positions[due], size, False)
-                self._races.write(positions[due], size, items[due])
+                self._races.write(positions[due], size, self._stamps[items[due]])
                 self._shared[positions[due, None] + np.arange(size)] = content[due]
             if not due.all():
                 self._copies.append((items[~due], batches[~due], positions[~due], content[~due]))
@@ -227,21 +271,21 @@ class SimulatedGpu:
     def mma(self, name: str, a: Array, b: Array, c: Array) -> Array:
         self._together(self._chip.wave_size, name)
         instruction = next(each for each in self._chip.instructions if each.name == name)
-        left = self._gather(instruction.a, _numbers(a, instruction.operands[0]), "A")
-        right = self._gather(instruction.b, _numbers(b, instruction.operands[1]), "B")
+        left = self._gather(instruction.a, numbers_in(a, instruction.operands[0]), "A")
+        right = self._gather(instruction.b, numbers_in(b, instruction.operands[1]), "B")
         if self._chip.flushes_subnormals and instruction.operands[0].bits == 16:
             smallest = 2.0 ** (1 - instruction.operands[0].exponent_bias)
             left, right = (np.where(abs(each) < smallest, 0, each) for each in (left, right))
         sums = np.einsum("wmk,wkn->wmn", left, right) + self._gather(
-            instruction.c, _numbers(c, instruction.accumulator), "C"
+            instruction.c, numbers_in(c, instruction.accumulator), "C"
         )
-        rows, columns = _indices(instruction.c)
+        rows, columns = lane_indices(instruction.c)
         mine = sums[:, rows, columns].reshape(-1, *c.shape[1:])
         return np.asarray(mine.astype(np.int64) if instruction.accumulator.is_integer else mine).astype(c.dtype)
 
     def _gather(self, layout: LaneLayout, fragment: Array, matrix: str) -> Array:
         """Each wave's matrix, put together from its lanes."""
-        rows, columns = _indices(layout)
+        rows, columns = lane_indices(layout)
         held = self._of(self._items, fragment).astype(np.float64).reshape(-1, *rows.shape)
         whole = np.empty((len(held), *layout.shape))
         whole[:, rows, columns] = held
@@ -252,12 +296,12 @@ class SimulatedGpu:
         return whole
 
 
-def _numbers(fragment: Array, dtype: DType) -> Array:
+def numbers_in(fragment: Array, dtype: DType) -> Array:
     content = as_bytes(fragment)
     return np.asarray((content.view(np.uint32) >> 13 << 13 if dtype is tf32 else content).view(dtype.numpy))
 
 
 @cache
-def _indices(layout: LaneLayout) -> Array:
+def lane_indices(layout: LaneLayout) -> Array:
     """Rows and columns, each by lane and register."""
     return np.array([layout.held(lane) for lane in range(len(layout.lanes))]).transpose(2, 0, 1)

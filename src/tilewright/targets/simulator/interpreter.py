@@ -2,11 +2,17 @@
 
 A value is an array whose first axis has a row for each work-item, or a single row when all agree.
 Integers and pointers are unsigned, and are viewed as signed where an instruction says so.
+
+Work-items run in step until some must wait for others. A block that starts with a call of `sim:until_...` is a gate,
+and waves that cannot pass it yet go on as a strand of their own.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -19,11 +25,13 @@ class Hardware(Protocol):
     """All that has an effect beyond a work-item's registers."""
 
     active: Array  # which work-items run the present block
+    waves: Array  # the number of each work-item's
 
     def load(self, address: Array, size: int, align: int) -> Array: ...
     def store(self, address: Array, content: Array, align: int) -> None: ...
     def atomic_add(self, address: Array, value: Array) -> Array: ...
     def operation(self, name: str) -> Callable[..., Array | None]: ...
+    def deadlock(self) -> NoReturn: ...
 
 
 def _element(llvm: ir.Type) -> np.dtype[Any]:
@@ -122,6 +130,25 @@ _COMPARISONS = {
 }
 
 
+@dataclass(eq=False)
+class _Strand:
+    values: list[Any]
+    waiting: dict[int, Array]  # the work-items at the start of each block
+
+    def split(self, leaving: Array) -> _Strand:
+        """Part with some work-items."""
+        theirs, mine = (
+            {block: items for block, here in self.waiting.items() if (items := here & wanted).any()}
+            for wanted in (leaving, ~leaving)
+        )
+        self.waiting = mine
+        return _Strand(self.values.copy() if mine else self.values, theirs)
+
+
+def _is_gate(instruction: ir.Instruction) -> bool:
+    return bool(instruction.opname == "call" and instruction.callee.name.startswith("sim:until_"))
+
+
 class Interpreter:
     def __init__(self, function: ir.Function, hardware: Hardware) -> None:
         self._hardware = hardware
@@ -131,6 +158,11 @@ class Interpreter:
         self._all_active = True
         numbers = {id(block): number for number, block in enumerate(function.blocks)}
         self._blocks = [[self._translate(each) for each in block.instructions[:-1]] for block in function.blocks]
+        self._gates = {
+            number: self._blocks[number].pop(0)
+            for number, block in enumerate(function.blocks)
+            if _is_gate(block.instructions[0])
+        }
         self._exits = [
             (
                 [self._slot(each) for each in operands if not isinstance(each, ir.Block)],
@@ -140,16 +172,23 @@ class Interpreter:
         ]
 
     def run(self, arguments: Array, work_items: int) -> None:
-        """Always run the earliest block that anyone waits at, so that work-items meet again after a branch."""
-        values = self._values
-        values[0] = arguments
-        for slot in self._variables:
-            values[slot] = None
-        waiting = {0: np.ones(work_items, bool)}
-        while waiting:
+        parked = self._advance(_Strand([arguments, *self._values[1:]], {0: np.ones(work_items, bool)}))
+        while parked:
+            parked += self._advance(self._resumed(parked))
+
+    def _advance(self, strand: _Strand) -> list[_Strand]:
+        """Run a strand to its end, and return the parts of it that had to stay behind.
+
+        Always run the earliest block that anyone waits at, so that work-items meet again after a branch.
+        """
+        parked, values = [], strand.values
+        while waiting := strand.waiting:
             block = min(waiting)
+            if block in self._gates and self._held_up(strand).any():
+                parked.append(strand.split(self._whole_waves(waiting[block])))
+                continue
             active = self._hardware.active = waiting.pop(block)
-            self._all_active = bool(active.all())
+            self._all_active = not waiting
             for result, function, operands in self._blocks[block]:
                 values[result] = function(*[values[operand] for operand in operands])
             condition, successors = self._exits[block]
@@ -157,6 +196,30 @@ class Interpreter:
             for successor, taken in zip(successors, takers, strict=False):
                 if taken.any():
                     waiting[successor] = waiting[successor] | taken if successor in waiting else taken
+        return parked
+
+    def _held_up(self, strand: _Strand) -> Array:
+        """The work-items that cannot pass the gate which the strand stands at."""
+        block = min(strand.waiting)
+        _, is_open, operands = self._gates[block]
+        active = self._hardware.active = strand.waiting[block]
+        return np.asarray(active & ~is_open(*[strand.values[operand] for operand in operands]))
+
+    def _resumed(self, parked: list[_Strand]) -> _Strand:
+        """One that can go on. A strand costs as much as all work-items do, so one is split only as a last resort."""
+        held_up = []
+        for strand in parked:
+            held_up.append(self._held_up(strand))
+            if not held_up[-1].any():
+                parked.remove(strand)
+                return strand
+        for strand, held in zip(parked, held_up, strict=True):
+            if (free := strand.waiting[min(strand.waiting)] & ~self._whole_waves(held)).any():
+                return strand.split(self._whole_waves(free))
+        return self._hardware.deadlock()
+
+    def _whole_waves(self, items: Array) -> Array:
+        return np.isin(self._hardware.waves, self._hardware.waves[items])
 
     def _slot(self, value: ir.Value) -> int:
         if id(value) not in self._slots:

@@ -13,12 +13,21 @@ from tilewright.builder.machine import Coordinate
 from tilewright.builder.values import llvm_type
 from tilewright.targets.chips import Gpu
 
-_VOID = ir.VoidType()
+VOID = ir.VoidType()
+NAMED_BARRIERS = 16
 
 
-def _call(k: Builder, result: ir.Type, *words: object, operands: tuple[Value | Pointer, ...] = ()) -> ir.Value:
+def call(k: Builder, result: ir.Type, *words: object, operands: tuple[Value | Pointer, ...] = ()) -> ir.Value:
     """The callee's name carries what is known while generating: sim:operation:word:word."""
     return k.call(":".join(map(str, ("sim", *words))), result, [operand.ir for operand in operands])
+
+
+def gate(k: Builder, name: str, *operands: Value | Pointer) -> None:
+    """Wait until an operation says yes."""
+    block = k.ir.append_basic_block()
+    k.ir.branch(block)
+    k.ir.position_at_end(block)
+    call(k, VOID, name, operands=operands)
 
 
 class SimulatedMachine(Machine):
@@ -31,7 +40,7 @@ class SimulatedMachine(Machine):
         self.max_cluster = chip.max_cluster
 
     def declare(self, module: ir.Module, name: str) -> ir.Function:
-        return ir.Function(module, ir.FunctionType(_VOID, [ir.PointerType()]), name)
+        return ir.Function(module, ir.FunctionType(VOID, [ir.PointerType()]), name)
 
     def pointer_type(self, space: Space) -> ir.Type:
         return ir.PointerType()
@@ -39,13 +48,18 @@ class SimulatedMachine(Machine):
     def coordinate(self, k: Builder, which: Coordinate) -> Value:
         if which.startswith("cluster"):
             self.require_clusters()
-        return Value(k, _call(k, llvm_type(i32), "coordinate", which), i32)
+        return Value(k, call(k, llvm_type(i32), "coordinate", which), i32)
 
     def shared_array(self, k: Builder, name: str, offset: int, size: int) -> ir.Value:
-        return _call(k, ir.PointerType(), "shared_array", name.replace(":", " "), offset, size)
+        return call(k, ir.PointerType(), "shared_array", name.replace(":", " "), offset, size)
 
     def barrier(self, k: Builder) -> None:
-        _call(k, _VOID, "barrier", "workgroup")
+        self._barrier(k, "workgroup")
+
+    def _barrier(self, k: Builder, scope: str, number: int = 0, count: int = 0, *, publish: bool = True) -> None:
+        """Without a number, all must meet at this very place."""
+        call(k, VOID, "barrier", scope, number or NAMED_BARRIERS + len(k.function.blocks), count, int(publish))
+        gate(k, "until_released")
 
     def estimate(self, function: Literal["exp2", "reciprocal"], value: Value) -> Value:
         def flushed(x: Value) -> Value:
@@ -54,10 +68,10 @@ class SimulatedMachine(Machine):
         return flushed(value.k.float_intrinsic("exp2", value) if function == "exp2" else 1.0 / flushed(value))
 
     def exchange(self, value: Value, flip: int) -> Value:
-        return value.like(_call(value.k, value.ir.type, "exchange", value.dtype, flip, operands=(value,)))
+        return value.like(call(value.k, value.ir.type, "exchange", value.dtype, flip, operands=(value,)))
 
     def read_lane(self, word: Value, lane: Value) -> Value:
-        return word.like(_call(word.k, word.ir.type, "read_lane", word.dtype, operands=(word, lane)))
+        return word.like(call(word.k, word.ir.type, "read_lane", word.dtype, operands=(word, lane)))
 
     def expect(self, condition: Value, complaint: Sequence[str | Value]) -> None:
         """The words are quoted, so that none of them can be taken for the mark that stands for a number."""
@@ -65,39 +79,39 @@ class SimulatedMachine(Machine):
             quote(part, " ',()[]", errors="replace") if isinstance(part, str) else "#" for part in complaint
         )
         numbers = [part.to(i64) for part in complaint if isinstance(part, Value)]
-        _call(condition.k, _VOID, "expect", words, operands=(condition, *numbers))
+        call(condition.k, VOID, "expect", words, operands=(condition, *numbers))
 
     def any_lane(self, condition: Value) -> Value:
-        return condition.like(_call(condition.k, condition.ir.type, "any_lane", operands=(condition,)))
+        return condition.like(call(condition.k, condition.ir.type, "any_lane", operands=(condition,)))
 
     def mma(self, instruction: MatrixInstruction, a: Value, b: Value, c: Value) -> Value:
         if instruction not in self.chip.instructions:
             return super().mma(instruction, a, b, c)
-        return c.like(_call(c.k, c.ir.type, "mma", instruction.name, operands=(a, b, c)))
+        return c.like(call(c.k, c.ir.type, "mma", instruction.name, operands=(a, b, c)))
 
     def load_blocks(self, row: Pointer, count: int, transpose: bool) -> Value:
         if not self.has_block_loads:
             return super().load_blocks(row, count, transpose)
         result = llvm_type(row.dtype, 2 * count)
-        loaded = _call(row.k, result, "load_blocks", count, int(transpose), operands=(row,))
+        loaded = call(row.k, result, "load_blocks", count, int(transpose), operands=(row,))
         return Value(row.k, loaded, row.dtype, 2 * count)
 
     def copy_async(self, target: Pointer, source: Pointer, size: int, where: Value) -> None:
         if not self.has_async_copy or size not in (4, 8, 16):
             self.refuse(f"asynchronous copies of {size} bytes")
-        _call(target.k, _VOID, "copy_async", size, operands=(target, source, where))
+        call(target.k, VOID, "copy_async", size, operands=(target, source, where))
 
     def commit_copies(self, k: Builder) -> None:
-        _call(k, _VOID, "commit_copies")
+        call(k, VOID, "commit_copies")
 
     def await_copies(self, k: Builder, in_flight: int) -> None:
-        _call(k, _VOID, "await_copies", in_flight)
+        call(k, VOID, "await_copies", in_flight)
 
     def cluster_barrier(self, k: Builder, *, publish: bool) -> None:
         self.require_clusters()
-        _call(k, _VOID, "barrier", "cluster" if publish else "rendezvous")
+        self._barrier(k, "cluster", publish=publish)
 
     def in_peer(self, pointer: Pointer, rank: Value) -> Pointer:
         self.require_clusters()
-        there = _call(pointer.k, ir.PointerType(), "in_peer", operands=(pointer, rank))
+        there = call(pointer.k, ir.PointerType(), "in_peer", operands=(pointer, rank))
         return replace(pointer, ir=there, space=Space.CLUSTER)

@@ -12,6 +12,7 @@ from tilewright.targets.simulator.interpreter import Array
 # An address is a region's number, a peer in the cluster (0 for the workgroup itself), and a biased offset.
 REGION_SHIFT, PEER_SHIFT, BIAS = 52, 48, 1 << 47
 NOBODY, SEVERAL, IN_FLIGHT = -1, -2, -3
+ITEM_BITS = 16  # of a stamp. Those above count how often the work-item's wave had synchronised its lanes
 
 
 class SimulationError(RuntimeError):
@@ -49,12 +50,20 @@ class Region:
         return self._windows[size]
 
 
+def _are_rivals(stamps: Array, me: Array) -> Array:
+    rivals: Array = (stamps != NOBODY) & (stamps != me)
+    if rivals.any():
+        is_my_warp = (stamps ^ me) & ((1 << ITEM_BITS) - 32) == 0
+        rivals &= ~(is_my_warp & (stamps >> ITEM_BITS < me >> ITEM_BITS))
+    return rivals
+
+
 class RaceDetector:
-    """Who has written, and who has read, each part of shared memory since the last barrier."""
+    """The stamps of who has written, and who has read, each part of shared memory since the last barrier."""
 
     def __init__(self, groups: int, size: int) -> None:
         self._groups, self._grain = groups, 2  # bytes; the finest is only paid for by kernels that need it
-        self._writer = np.full(groups * size // self._grain, NOBODY, np.int16)
+        self._writer = np.full(groups * size // self._grain, NOBODY, np.int32)
         self._reader = self._writer.copy()
         self._in_flight = np.zeros(len(self._writer), bool)
 
@@ -67,20 +76,20 @@ class RaceDetector:
 
     def read(self, positions: Array, size: int, readers: Array) -> Array:
         """Record a read, and return for each reader whom it races with."""
-        cells, me = self._cells(positions, size), readers[:, None].astype(np.int16)
+        cells, me = self._cells(positions, size), readers[:, None].astype(np.int32)
         before = self._reader[cells]
         self._reader[cells] = me
-        self._reader[cells[((before != NOBODY) & (before != me)) | (self._reader[cells] != me)]] = SEVERAL
+        self._reader[cells[_are_rivals(before, me) | (self._reader[cells] != me)]] = SEVERAL
         return self._rivals(cells, me, self._writer[cells])
 
     def write(self, positions: Array, size: int, writers: Array) -> Array:
-        cells, me = self._cells(positions, size), writers[:, None].astype(np.int16)
+        cells, me = self._cells(positions, size), writers[:, None].astype(np.int32)
         before = self._writer[cells]
         self._writer[cells] = me
         return self._rivals(cells, me, np.hstack([before, self._reader[cells], self._writer[cells]]))
 
     def _rivals(self, cells: Array, me: Array, others: Array) -> Array:
-        racing, flying = (others != NOBODY) & (others != me), self._in_flight[cells]
+        racing, flying = _are_rivals(others, me), self._in_flight[cells]
         if not racing.any() and not flying.any():
             return np.full(1, NOBODY)
         rivals = np.where(racing.any(axis=1), others[np.arange(len(me)), racing.argmax(axis=1)], NOBODY)

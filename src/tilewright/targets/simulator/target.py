@@ -10,11 +10,14 @@ from tilewright.arrays.view import CPU
 from tilewright.float_mode import in_ieee_mode
 from tilewright.targets.arguments import Values, packer
 from tilewright.targets.chips import Gpu
-from tilewright.targets.launch import Address, Kernel, Launch, Slot
+from tilewright.targets.launch import Address, Kernel, Launch, Slot, TensorMap
 from tilewright.targets.simulator.gpu import SimulatedGpu, address_of
+from tilewright.targets.simulator.hopper import SimulatedHopper
+from tilewright.targets.simulator.hopper.layouts import map_refusal
+from tilewright.targets.simulator.hopper.machine import SimulatedHopperMachine
 from tilewright.targets.simulator.interpreter import Interpreter
 from tilewright.targets.simulator.machine import SimulatedMachine
-from tilewright.targets.simulator.memory import Region
+from tilewright.targets.simulator.memory import Region, SimulationError
 from tilewright.targets.target import Launcher, Target
 
 _RESIDENT_WORK_ITEMS = 4096  # enough that NumPy's cost for each call no longer matters
@@ -37,14 +40,21 @@ def _map(array: Address, address: int, regions: list[Region]) -> int:
     return address_of(len(regions))
 
 
+def _encoded(name: str, tensor: TensorMap, address: int) -> tuple[TensorMap, Region]:
+    array = tensor.address
+    if why := map_refusal(tensor, address + array.offset):
+        raise SimulationError(f"the tensor map '{name}' {why}")
+    return tensor, Region.of_host(array.slot, address + array.offset, array.span)
+
+
 class Simulator(Target):
     chip: Gpu
     device = CPU
 
     def __init__(self, chip: Gpu) -> None:
         self.name, self.title = f"sim:{chip.name}", f"simulated {chip.name}"
-        self.chip = replace(chip, hopper=False)
-        self.machine = machine = SimulatedMachine(self.chip)
+        self.chip = chip
+        self.machine = machine = (SimulatedHopperMachine if chip.hopper else SimulatedMachine)(chip)
         self._program = lru_cache(64)(lambda kernel: kernel.generate(machine))
 
     def assembly(self, kernel: Kernel) -> str:
@@ -54,7 +64,9 @@ class Simulator(Target):
         program = self._program(launch.kernel)
         arrays = {f"&{name}": each for name, each in launch.arguments.items() if isinstance(each, Address)}
         pointers = {slot[1:]: Slot(slot) for slot in arrays}
-        pack = packer(program.parameters, {**launch.arguments, **pointers}, (*slots, *arrays))
+        maps = {name: each for name, each in launch.arguments.items() if isinstance(each, TensorMap)}
+        records = {name: index.to_bytes(8, "little") for index, name in enumerate(maps)}
+        pack = packer(program.parameters, {**launch.arguments, **pointers, **records}, (*slots, *arrays))
         fitting = min(
             _RESIDENT_WORK_ITEMS // launch.kernel.threads, _RESIDENT_SHARED_BYTES // (program.shared_bytes + 1)
         )
@@ -67,10 +79,14 @@ class Simulator(Target):
             block = np.frombuffer(pack((*values, *addresses)), np.uint8).copy()
             regions.insert(0, Region("arguments", block, 0, (0, len(block))))
             gpu = SimulatedGpu(self.chip, launch, program.shared_bytes)
+            if self.chip.hopper:
+                gpu = SimulatedHopper(self.chip, launch, program)
+                gpu.maps = [_encoded(name, each, values[slots.index(each.address.slot)]) for name, each in maps.items()]
             interpreter = Interpreter(program.function, gpu)
             with np.errstate(all="ignore"):
                 for first in range(0, launch.groups, resident):
                     work_items = gpu.admit(range(first, min(first + resident, launch.groups)), regions)
                     interpreter.run(np.array([address_of(0)], np.uint64), work_items)
+                    gpu.retire()
 
         return run

@@ -7,6 +7,16 @@ from operator import or_
 
 from tilewright.arrays.dtypes import f32, i32, u32
 from tilewright.builder import Value
+from tilewright.builder.hopper import (
+    WARPGROUP,
+    WGMMA_M,
+    WGMMA_RATE,
+    Accumulator,
+    Descriptor,
+    Left,
+    Mbarriers,
+    Narrowing,
+)
 from tilewright.kernels.gpu import cost, pieces
 from tilewright.kernels.gpu.hopper import doubles
 from tilewright.kernels.gpu.hopper.method import Method
@@ -16,8 +26,6 @@ from tilewright.kernels.scaling import promote
 from tilewright.kernels.tensor import Tensor
 from tilewright.matrix import Access
 from tilewright.targets.nvidia.chips import HOPPER_F64
-from tilewright.targets.nvidia.hopper import WARPGROUP, Barriers
-from tilewright.targets.nvidia.wgmma import WGMMA_M, WGMMA_RATE, Descriptor, Left, Narrowing, WarpgroupSums
 
 USUAL_REGISTERS = 232  # of a thread
 _SPARE = 40  # of those, what is left beside its totals and the sums that are on their way to them
@@ -116,7 +124,7 @@ class Consumer:
         self._width = _chunk_width(method, rows, self._columns)
         if method.on_wgmma:
             types = method.types if method.splits else (left.staging.dtype, right.staging.dtype)
-            self._sums = WarpgroupSums(k, types, 1 if method.promotes else len(self._tops), self._width)
+            self._sums = Accumulator(k, types, 1 if method.promotes else len(self._tops), self._width)
 
     def multiply(
         self,
@@ -221,7 +229,7 @@ class Consumer:
 class Pingpong:
     """Consumer `me` of two that take whole tiles of so many steps in turn. Each calls the other when it is done."""
 
-    def __init__(self, consumer: Consumer, ring: TensorRing, calls: Barriers, me: Value, steps: Value) -> None:
+    def __init__(self, consumer: Consumer, ring: TensorRing, calls: Mbarriers, me: Value, steps: Value) -> None:
         self._consumer, self._ring, self._calls, self._me, self._steps = consumer, ring, calls, me, steps
         self._parity = ring.k.variable(me ^ 1)  # the first one's first turn needs no call
         ring.position.skip(me * steps)

@@ -2,10 +2,9 @@
 
 from tilewright.arrays.dtypes import f64
 from tilewright.builder import Pointer, Value
+from tilewright.builder.hopper import WARPGROUP, WGMMA_M
 from tilewright.kernels.gpu.hopper.ring import Blocks, Side, TensorRing
 from tilewright.targets.nvidia.chips import HOPPER_F64 as MMA
-from tilewright.targets.nvidia.hopper import WARPGROUP
-from tilewright.targets.nvidia.wgmma import WGMMA_M
 
 _SPARE = 64  # registers for a thread's fragments and addresses
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Literal
 
 from tilewright.builder import Builder
+from tilewright.builder.hopper import WARP, WARPGROUP, WGMMA_M, Mbarriers, Narrowing, hopper_of
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.gpu import cost
 from tilewright.kernels.gpu.grid import size_refusal
@@ -26,9 +27,6 @@ from tilewright.kernels.operands import Operands, gemm_arguments
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Kernel, Schedule
-from tilewright.targets.nvidia import hopper
-from tilewright.targets.nvidia.hopper import WARP, WARPGROUP, Barriers
-from tilewright.targets.nvidia.wgmma import WGMMA_M, Narrowing
 
 _WARPS = WARPGROUP // WARP
 _NARROWING = 64  # the span of a kernel's widths, each of which adds to its compile time
@@ -203,13 +201,13 @@ class Persistent(HopperInstance):
 
 def persistent_gemm(k: Builder, form: Form, tile: Persistent) -> None:
     """One thread loads tile after tile into the ring; warpgroups multiply them and store the results."""
-    method, widths, (a, b) = method_of(form), tile.widths(form), tile.sides(form, tile.n)
-    calls, room = Barriers.allocate(k, "turns", 2 * tile.pingpong, _WARPS), tile.room(k.machine.shared_bytes)
+    hopper, method, widths, (a, b) = hopper_of(k), method_of(form), tile.widths(form), tile.sides(form, tile.n)
+    calls, room = Mbarriers.allocate(k, "turns", 2 * tile.pingpong, _WARPS), tile.room(k.machine.shared_bytes)
     ring = TensorRing(k, (a, b), room, stages_in(room, tile.sides(form, widths[-1])), tile.abreast * _WARPS)
     with k.when(k.thread == 0):
         ring.initialise()
         calls.initialise()
-    hopper.sync_cluster_after_setup(k) if tile.pair else k.barrier()
+    hopper.publish_mbarriers(k) if tile.pair else k.barrier()
     warp, consumer_warps, operands = hopper.uniform(k.wave), tile.consumers * _WARPS, Operands(k, form)
     steps = k.ceil_div(operands.k, method.depth)
     narrowing = Narrowing(widths, (tile.n - k.argument("width")) // -widths.step) if len(widths) > 1 else None
@@ -242,7 +240,7 @@ def persistent_gemm(k: Builder, form: Form, tile: Persistent) -> None:
             is_wanted = has_rows & (column < product.n * method.parts)
             blocks = multiply(scales, wanted=is_wanted)
             with k.when(k.argument("ring_in_buffers") != 0):
-                hopper.sync_first(k, tile.abreast * WARPGROUP)
+                hopper.named_barrier(k, 1, tile.abreast * WARPGROUP)
             with k.when(is_wanted):
                 results.store(product, blocks, corner, (row, column), width)
         results.close()

@@ -11,7 +11,6 @@ from tilewright.builder import Builder, Value
 from tilewright.kernels.gpu.grid import MOST_WAITING, Assignment
 from tilewright.kernels.gpu.staging import SHARED_OUT_LOADS, Share, StagedSums
 from tilewright.problem import Form
-from tilewright.targets.nvidia import hopper
 
 
 class SharedOutSums(StagedSums):
@@ -68,7 +67,7 @@ class _Rendezvous:
         shares = k.variable(self._mine | k.select(is_early(word.value), 0, word.value & (arrival - 1)))
         looks = k.variable(k.argument("patience"))
         with k.loop_while(lambda: is_early(word.value) & (looks.value > 0)):
-            word.value, looks.value = hopper.load_acquiring(self._word), looks.value - 1
+            word.value, looks.value = k.machine.load_acquiring(self._word), looks.value - 1
         with k.when(is_early(word.value)), k.when(is_early(self._word.atomic_add(self._mine))):
             shares.value = 0
         return shares.value

@@ -8,6 +8,7 @@ from operator import itemgetter
 from tilewright.arrays.dtypes import u8
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.builder.fragments import VECTOR_BYTES, Place
+from tilewright.builder.hopper import Descriptor, MappedTensor, Mbarriers, SwizzledTile, hopper_of
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.gpu import cost
 from tilewright.kernels.gpu.hopper.maps import map_coordinates, tensor_map
@@ -16,8 +17,6 @@ from tilewright.kernels.gpu.hopper.supply import Planes
 from tilewright.kernels.tensor import Tensor
 from tilewright.problem import Form, Gemm
 from tilewright.targets.launch import Argument
-from tilewright.targets.nvidia.hopper import Barriers, MappedTensor, sync_warp
-from tilewright.targets.nvidia.wgmma import Descriptor, SwizzledTile
 
 BARRIER_BYTES = 1024  # set aside ahead of the stages, which start on a whole swizzle pattern
 _MOST_STAGES = 16
@@ -184,9 +183,9 @@ class TensorRing:
         self._maps = [
             [MappedTensor.argument(k, f"{s.name}.map{i}") for i in range(s.staging.planes * s.twins)] for s in sides
         ]
-        self._full = Barriers.allocate(k, "full", most_stages, arrivals=1)
+        self._full = Mbarriers.allocate(k, "full", most_stages, arrivals=1)
         # A stage is filled by all that share tiles, so it is free once they all have read it.
-        self._free = Barriers.allocate(k, "free", most_stages, arrivals=reading_warps * self._sharers)
+        self._free = Mbarriers.allocate(k, "free", most_stages, arrivals=reading_warps * self._sharers)
         with k.shared_scope():  # whatever is allocated next may be used once the ring has drained
             self.memory = k.shared("stages", u8, room, align=1024)
         self.position = _Position(k, self._stages)
@@ -277,6 +276,6 @@ class TensorRing:
     def release(self, stage: Value, where: Value | None = None) -> None:
         lane = self.k.lane
         if self.sides[0].staging.by_lanes:
-            sync_warp(self.k)
+            hopper_of(self.k).sync_warp(self.k)
         tells = lane < self._sharers if where is None else where & (lane < self._sharers)
         self._free.arrive(stage, where=tells, rank=self._rank ^ lane if self._sharers > 1 else None)

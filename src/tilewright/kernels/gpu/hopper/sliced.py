@@ -13,6 +13,7 @@ from typing import TypeVar
 from tilewright.arrays.dtypes import f32
 from tilewright.builder import Builder
 from tilewright.builder.fragments import VECTOR_BYTES
+from tilewright.builder.hopper import WARP, WARPGROUP, WGMMA_M, hopper_of
 from tilewright.kernels.gpu import cost
 from tilewright.kernels.gpu.grid import Assignment, Grid, size_refusal
 from tilewright.kernels.gpu.hopper import consumer
@@ -33,10 +34,7 @@ from tilewright.kernels.operands import Operands
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Kernel, Schedule
-from tilewright.targets.nvidia import hopper
 from tilewright.targets.nvidia.chips import ACCUMULATOR_16X8
-from tilewright.targets.nvidia.hopper import WARP, WARPGROUP
-from tilewright.targets.nvidia.wgmma import WGMMA_M
 
 T = TypeVar("T")
 
@@ -159,7 +157,7 @@ def _whatever_the_split(tile: Sliced, problem: Gemm, factors: Factors, shared_by
 def sliced_gemm(k: Builder, form: Form, tile: Sliced) -> None:
     """One thread loads the slice; warpgroups multiply it; then all add up the slices and store."""
     k.resident_groups = tile.resident
-    method, (a, b) = method_of(form), tile.sides(form)
+    hopper, method, (a, b) = hopper_of(k), method_of(form), tile.sides(form)
     room, stages = tile.room(k.machine.shared_bytes), tile.stages(form, k.machine.shared_bytes)
     ring = TensorRing(k, tile.as_operands(a, b), room, stages, tile.consumer_warps)
     staged = SharedOutSums(k, form, tile.m, tile.n)  # lies over the ring
@@ -176,7 +174,7 @@ def sliced_gemm(k: Builder, form: Form, tile: Sliced) -> None:
         with k.when(hopper.elect_one(k)):
             ring.produce(sources, operands.batch, first, steps)
         hopper.sync_warp(k)
-        k.barrier()
+        hopper.named_barrier(k, 0, k.threads)
 
     def consume() -> None:
         if form.is_scaled:
@@ -187,7 +185,7 @@ def sliced_gemm(k: Builder, form: Form, tile: Sliced) -> None:
             Scales(operands.b.transposed, operands.n, column + across, first * method.depth),
         )
         (fragments,) = Consumer(ring, warp // 4 * WGMMA_M, WGMMA_M).multiply(steps, scales)
-        k.barrier()  # with the producer's: all have finished with the ring
+        hopper.named_barrier(k, 0, k.threads)  # with the producer's: all have finished with the ring
         layout = ACCUMULATOR_16X8.transposed if tile.is_swapped else ACCUMULATOR_16X8
         staged.deposit(layout, {tile.as_operands(0, 8 * i): each for i, each in enumerate(fragments)}, down, across)
 

@@ -7,6 +7,7 @@ from itertools import product
 
 from tilewright.arrays.dtypes import DType, f32
 from tilewright.builder import Builder, Pointer, Value, complex_numbers
+from tilewright.builder.hopper import WARP, WARPGROUP, WGMMA_M, MappedTensor, hopper_of
 from tilewright.integers import ceil_div
 from tilewright.kernels.gpu import cost
 from tilewright.kernels.gpu.hopper.maps import can_map, map_coordinates, tensor_map
@@ -14,9 +15,6 @@ from tilewright.kernels.operands import Operands
 from tilewright.matrix import Access, Matrix
 from tilewright.problem import Form, Gemm
 from tilewright.targets.launch import Argument
-from tilewright.targets.nvidia import hopper
-from tilewright.targets.nvidia.hopper import WARP, WARPGROUP, MappedTensor
-from tilewright.targets.nvidia.wgmma import WGMMA_M
 
 ROWS, LINE_BYTES = 16, 128
 WARP_BYTES = 2 * ROWS * LINE_BYTES  # two buffers: TMA reads one while the warp fills the other
@@ -93,7 +91,7 @@ def prefetch_inputs(operands: Operands, corner: Corner, rows: int, columns: int)
                 (corner[0] + block * WGMMA_M) // parts + line * down.step,
                 corner[1] // parts + place * across.step,
             )
-            hopper.prefetch(tensor.at(k.minimum(row, operands.m - 1), k.minimum(column, operands.n - 1)))
+            k.machine.prefetch_to_l2(tensor.at(k.minimum(row, operands.m - 1), k.minimum(column, operands.n - 1)))
 
 
 def warp_store(k: Builder, out: Access, buffers: Pointer, sums: int) -> "WarpStore":
@@ -133,7 +131,7 @@ class WarpStore(ABC):
 
     def close(self) -> None:
         """Shared memory must outlive the stores that read it."""
-        hopper.await_stores(self._k, in_flight=0)
+        hopper_of(self._k).await_stores(self._k, in_flight=0)
 
     def _pairs(self, fragments: Sequence[Value], row: Value, column: Value) -> Iterator[Sums]:
         """This lane's sums, two neighbours of each twin at a time, and their row and column."""
@@ -225,6 +223,7 @@ class _BufferedStore(WarpStore):
     def _fill(self, pairs: Sequence[Value]) -> Pointer:
         k, buffer = self._k, self._buffers + self._turn.value * (ROWS * self._line)
         self._turn.value ^= 1
+        hopper = hopper_of(k)
         hopper.await_stores(k, in_flight=1)
         hopper.sync_warp(k)
         if buffer.dtype.bits == 16:
@@ -238,7 +237,7 @@ class _BufferedStore(WarpStore):
                 row, column = self._lane // 4 + index % 2 * 8, self._lane % 4 * 2 + index // 2 * 8
                 for step, run in enumerate([pair] if self._row_major else pair):
                     self._swizzled(buffer, row, column + step).store(run, align=4 * run.width)
-        hopper.publish_to_copy_engine(k)
+        hopper.fence_async_proxy(k)
         hopper.sync_warp(k)
         return buffer
 
@@ -255,7 +254,7 @@ class _BufferedStore(WarpStore):
             values = [self._swizzled(buffer, *place).load() for place in places]
             for (down, across), value in zip(places, values, strict=True):
                 inside = (row + down < operands.m) & (across < columns)
-                hopper.store_where(inside, out.at(down, across), value)
+                k.machine.store_where(inside, out.at(down, across), value)
 
         def starts(count: Value, step: int) -> Iterator[Value]:
             """Pinned, or LLVM would spend a quarter of the compile on the addresses of these loops."""
