@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from unittest import mock
 
 import ml_dtypes
@@ -18,7 +19,7 @@ from tilewright.arrays.view import View
 from tilewright.planning.options import Options
 from tilewright.planning.request import Number, Request
 from tilewright.planning.routine import Routine
-from tilewright.targets import assembling_target, running_target
+from tilewright.targets import GPUS, assembling_target, running_target
 from tilewright.targets.launch import Address, Kernel, Launch
 
 f16, bf16, f32, f64 = np.float16, ml_dtypes.bfloat16, np.float32, np.float64
@@ -29,7 +30,10 @@ BYTE_TYPES = [i8, e4m3, e5m2, ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fn
 BYTE_TYPES += [ml_dtypes.float6_e2m3fn, ml_dtypes.float6_e3m2fn, ml_dtypes.float4_e2m1fn]
 LAYOUTS = ["NN", "NT", "TN", "TT"]
 
-SIMULATORS = ["sim:sm_80", "sim:gfx942", "sim:gfx1100"]
+SIMULATORS = ["sim:sm_80", "sim:gfx942", "sim:gfx1100", "sim:sm_90"]
+SMALL_HOPPER = "sim:sm_90_of_two"  # with two SMs, so that a small product takes several waves
+with mock.patch.dict(GPUS, sm_90_of_two=replace(GPUS["sm_90"], units=2, complexes=(2,), max_cluster=2)):
+    running_target(SMALL_HOPPER)  # which is remembered
 GPU_LIBRARIES = ["torch", "cupy"]
 TORCH_GPU, CUPY_GPU = (pytest.param(name, marks=pytest.mark.gpu) for name in GPU_LIBRARIES)
 BACKENDS = ["cpu", *SIMULATORS, TORCH_GPU, CUPY_GPU]

@@ -122,7 +122,7 @@ def test_drawn_products_on_the_cpu(backend, data):
 
 
 @pytest.mark.every_simulator
-@on(*SIMULATORS, "sim:sm_90")
+@on(*SIMULATORS)
 @settings(max_examples=10)
 @given(data=st.data())
 def test_drawn_products_in_the_simulator(backend, data):
@@ -137,9 +137,12 @@ def test_drawn_products_on_the_gpu(backend, side, data):
     check_a_drawn_product(backend, data, side, depth=64_000 // side)
 
 
+@pytest.mark.every_simulator
 @on(*CPUS, *SIMULATORS)
 def test_every_instance_on_ragged_edges(backend):
-    tried = set()
+    """Hopper's own have larger tiles, and a test of their own."""
+    names = {each.name for each in instances_for(running_target(backend.target).chip)}
+    tried = {name for name in names if name.startswith("hopper")}
     for sizes, layout, batch in (((35, 70, 136), "NT", ()), ((40, 72, 67), "TN", ()), ((5, 7, 9), "NN", (50,))):
         for dtype in (f16, f32):
             a, b = factors(*sizes, dtype, layout, batch, small_integers)
@@ -147,7 +150,7 @@ def test_every_instance_on_ragged_edges(backend):
                 out = backend.matmul(a, b, out=poisoned((*batch, *sizes[:2]), f32), instance=instance)
                 np.testing.assert_array_equal(out, a.astype(f64) @ b.astype(f64), instance)
                 tried.add(instance)
-    assert len(tried) >= len(instances_for(running_target(backend.target).chip)) // 2
+    assert tried == names
 
 
 @on(*CPUS[:1])

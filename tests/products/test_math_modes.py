@@ -7,7 +7,7 @@ import tilewright as tw
 
 from support import TORCH_GPU, assert_product, bf16, c64, e4m3, f32, factors, normal, on, poisoned, widened
 
-SPLITTING = ("sim:sm_80", TORCH_GPU)
+SPLITTING = ("sim:sm_80", "sim:sm_90", TORCH_GPU)
 
 
 def splitting_instances(backend, a, b, **options):
@@ -75,9 +75,10 @@ def test_inf_and_nan_come_out_where_f64_has_them(backend):
         np.testing.assert_allclose(out, exact, rtol=0, atol=1e-6 * k, equal_nan=True)
 
 
-@on(TORCH_GPU)
+@on("sim:sm_90", TORCH_GPU)
 def test_values_that_do_not_split_update_c_in_place_once(backend):
-    (a, b), c = factors(600, 640, 200, f32, "TN"), normal((600, 640), f32, 3)
+    m, n, k = (600, 640, 200) if backend.is_gpu else (40, 48, 40)
+    (a, b), c = factors(m, n, k, f32, "TN"), normal((m, n), f32, 3)
     a[0, 0] = 1e-40
     for instance in splitting_instances(backend, a, b, c=c, out=c):
         out = c.copy()

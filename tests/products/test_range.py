@@ -17,7 +17,7 @@ def one_of_each_family(instances):
 
 
 @pytest.mark.every_simulator
-@on(*BACKENDS, "sim:sm_90")
+@on(*BACKENDS)
 @pytest.mark.parametrize("math", ["tf32", "bf16"])
 @pytest.mark.parametrize("layout", "NT")
 def test_a_nan_whose_set_bits_a_math_mode_cuts_off_stays_nan(backend, math, layout):
@@ -31,7 +31,7 @@ def test_a_nan_whose_set_bits_a_math_mode_cuts_off_stays_nan(backend, math, layo
 
 
 @pytest.mark.every_simulator
-@on("cpu", *SIMULATORS, "sim:gfx90a", "sim:sm_90", TORCH_GPU)
+@on("cpu", *SIMULATORS, "sim:gfx90a", TORCH_GPU)
 @pytest.mark.parametrize(("dtype", "small", "large"), [(f16, -24, 10), (bf16, -130, 120), (e5m2, -16, 4)])
 def test_subnormal_factors_count(backend, dtype, small, large):
     a, b = np.full((32, 32), 2.0**small).astype(dtype), np.full((32, 32), 2.0**large).astype(dtype)

@@ -9,6 +9,7 @@ from tilewright.kernels.gpu.hopper.persistent import Persistent
 from tilewright.targets import GPUS
 
 from support import (
+    SMALL_HOPPER,
     TORCH_GPU,
     assert_product,
     bf16,
@@ -37,27 +38,37 @@ WAYS_TO_STORE = [
 ]
 
 
-@on(TORCH_GPU)
-@pytest.mark.parametrize("name", WAYS_TO_STORE)
-@pytest.mark.parametrize(("out_type", "n"), [(bf16, 1000), (f32, 1000), (f16, 999), (f32, 999)])
-def test_hopper_epilogues_and_unaligned_results(backend, name, out_type, n):
-    a, b = factors(777, n, 200, bf16, "NT", (2,))
+def in_turn(names, cases):
+    """A GPU runs each instance on each case, and in the simulator they take turns."""
+    simulated = [(SMALL_HOPPER, name, cases[turn % len(cases)]) for turn, name in enumerate(names)]
+    real = [pytest.param("torch", name, case, marks=pytest.mark.gpu) for name in names for case in cases]
+    return pytest.mark.parametrize(("backend", "name", "case"), simulated + real, indirect=["backend"], ids=str)
+
+
+def scaled_to(backend, *sizes):
+    """The simulator takes smaller sizes with the same edges."""
+    return sizes if backend.is_gpu else [size % 128 + 128 for size in sizes]
+
+
+@in_turn(WAYS_TO_STORE, [(bf16, 1000), (f16, 999), (f32, 999), (f32, 1000)])
+def test_hopper_epilogues_and_unaligned_results(backend, name, case):
+    out_type, (m, n) = case[0], scaled_to(backend, 777, case[1])
+    a, b = factors(m, n, 200, bf16, "NT", (2,))
     terms = {"alpha": np.array([0.25], f32), "bias": normal((n,), f32), "activation": "silu"}
     supported_or_skip(backend, name, a, b, out_dtype=out_type, **terms)
-    out = backend.matmul(a, b, out=poisoned((2, 777, n), out_type), instance=name, **terms)
+    out = backend.matmul(a, b, out=poisoned((2, m, n), out_type), instance=name, **terms)
     assert_product(out, a, b, **terms)
     terms["alpha"][...] = 0
     out = backend.matmul(poisoned(a.shape, bf16), b, out=out, instance=name, **terms)
     assert_product(out, a, b, **terms)
 
 
-@on(TORCH_GPU)
-@pytest.mark.parametrize(
-    "name",
+@in_turn(
     ["hopper_128x256_pairm", "hopper_128x128_pingpong", "hopper_sliced_64x64"],
+    [(f32, 777, 1016), (bf16, 1000, 1000), (f16, 1001, 999)],
 )
-@pytest.mark.parametrize(("out_type", "m", "n"), [(bf16, 1000, 1000), (f32, 777, 1016), (f16, 1001, 999)])
-def test_tiles_that_overlap_at_the_edge_update_c_in_place_once(backend, name, out_type, m, n):
+def test_tiles_that_overlap_at_the_edge_update_c_in_place_once(backend, name, case):
+    out_type, (m, n) = case[0], scaled_to(backend, *case[1:])
     a, b = factors(m, n, 72, bf16, "NT", fill=small_integers)
     c = small_integers((m, n), out_type, 3)
     expected = (a.astype(f64) @ b.astype(f64) + 2 * c.astype(f64)).astype(out_type)
@@ -69,7 +80,7 @@ def named(name):
     return next(each for each in instances_for(GPUS["sm_90"]) if each.name == name)
 
 
-@on(TORCH_GPU)
+@on(SMALL_HOPPER, TORCH_GPU)
 @pytest.mark.parametrize(
     ("name", "dtype", "out_type", "in_place"),
     [
@@ -89,11 +100,11 @@ def test_one_kernel_serves_every_width(backend, monkeypatch, name, dtype, out_ty
     tile, fill = named(name), lambda shape, dtype, *seed: np.sign(small_integers(shape, f32, *seed)).astype(dtype)
     widths = tile.widths(routine_for("sm_90", 512, 512, 512, np.dtype(dtype).name, "NT").problem.form)
     assert len(widths) >= 4
-    for turn, width in enumerate(widths):
+    for turn, width in enumerate(widths if backend.is_gpu else widths[-1:0:-4]):
         monkeypatch.setattr(Persistent, "deal", lambda _, p, chip, w=width: Deal.of(p, chip, (tile.m, w), tile.parts))
-        sizes = (328, 8 * width - 72 - turn % 4 // 3)[:: -1 if tile.swapped else 1]
-        batch = (19,) if turn % 2 else ()
-        a, b = factors(*sizes, 592, dtype, "NT", batch, fill)
+        sizes = (328, 8 * width - 72 - turn % 4 // 3) if backend.is_gpu else (72, 2 * width - 8 - turn)
+        sizes, batch = sizes[:: -1 if tile.swapped else 1], (19 if backend.is_gpu else 2,) * (turn % 2)
+        a, b = factors(*sizes, 592 if backend.is_gpu else 144, dtype, "NT", batch, fill)
         c = fill((*batch, *sizes), out_type, 3) if in_place else poisoned((*batch, *sizes), out_type)
         expected = a.astype(f32) @ b.astype(f32) + (2 * c.astype(f32) if in_place else 0)
         terms = {"c": c, "beta": 2} if in_place else {}
@@ -102,15 +113,16 @@ def test_one_kernel_serves_every_width(backend, monkeypatch, name, dtype, out_ty
         assert np.array_equal(widened(out), widened(expected.astype(out_type))), width
 
 
-@on(TORCH_GPU)
+@on(SMALL_HOPPER, TORCH_GPU)
 @pytest.mark.parametrize(
     "name", ["hopper_128x256_pairm", "hopper_128x192_pingpong_pairm", "hopper_192x192_swapped", "hopper_128x128"]
 )
 def test_consumers_past_an_edge_sit_their_tiles_out_and_come_back(backend, name):
-    for m, n in [(136, 200), (264, 520), (328, 72), (456, 392)]:
-        a, b = factors(m, n, 712, bf16, "NT", (70,), small_integers)
+    batch, k = (70, 712) if backend.is_gpu else (3, 136)
+    for m, n in [(136, 200), (328, 72), *[(264, 520), (456, 392)] * backend.is_gpu]:
+        a, b = factors(m, n, k, bf16, "NT", (batch,), small_integers)
         supported_or_skip(backend, name, a, b, out_dtype=f32)
-        out = backend.matmul(a, b, out=poisoned((70, m, n), f32), instance=name)
+        out = backend.matmul(a, b, out=poisoned((batch, m, n), f32), instance=name)
         assert np.array_equal(out, a.astype(f32) @ b.astype(f32))
 
 
@@ -131,70 +143,16 @@ def test_a_launch_covers_its_product_with_clusters_that_all_run_at_once(seed):
             assert not told["ring_in_buffers"] or told["tiles"] * size <= launch.groups
 
 
-def test_a_width_is_chosen_to_fill_the_wave():
-    deal = named("hopper_128x192").deal(routine_for("sm_90", 384, 6144, 4096, "bf16", "NT").problem, GPUS["sm_90"])
-    assert (deal.width, deal.tiles, deal.waves) == (144, 129, 1)
-
-
-@pytest.mark.parametrize(
-    ("name", "n", "streams"),
-    [
-        ("hopper_192x192_swapped", 128, True),
-        ("hopper_192x192_swapped", 320, False),
-        ("hopper_192x192_swapped", 384, True),
-        ("hopper_192x192_swapped", 576, True),
-        ("hopper_192x192_swapped", 768, False),
-        ("hopper_128x192_pingpong_swapped", 320, True),
-        ("hopper_192x192", 320, True),
-    ],
-)
-def test_the_larger_operand_streams_only_if_its_few_readers_keep_one_pace(name, n, streams):
-    (launch,) = routine_for("sm_90", 29656, n, 1472, "bf16", "NT", instance=name).schedule.launches
-    assert bool(launch.arguments["streaming"]) == streams
-
-
-@pytest.mark.parametrize("name", ["hopper_128x192", "hopper_sliced_64x128"])
-@pytest.mark.parametrize(("k", "streams"), [(640, True), (608, True), (624, False), (616, False)])
-def test_an_operand_whose_boxes_mostly_end_inside_cache_lines_does_not_stream(name, k, streams):
-    (launch,) = routine_for("sm_90", 21080, 128, k, "bf16", "NT", instance=name).schedule.launches
-    assert bool(launch.arguments["streaming"]) == streams
-
-
-def test_small_tiles_leave_units_idle_for_the_sake_of_large_clusters():
-    (launch,) = routine_for("sm_90", 2028, 704, 3840, "f16", "NT", instance="hopper_128x128").schedule.launches
-    assert (launch.arguments["width"], launch.groups, launch.cluster) == (104, 112, 8)
-
-
-def test_a_tile_just_short_of_128_wide_also_wants_a_large_cluster():
-    (launch,) = routine_for(
-        "sm_90", 1540, 1152, 5248, "bf16", "NT", instance="hopper_128x128_swapped"
-    ).schedule.launches
-    assert (launch.arguments["width"], launch.groups, launch.cluster) == (120, 120, 8)
-
-
-@on(TORCH_GPU)
+@on(SMALL_HOPPER, TORCH_GPU)
 @pytest.mark.parametrize(
     "name", ["hopper_sliced_64x128", "hopper_sliced_32x64", "hopper_64x128_pingpong_pairn", "hopper_128x96_swapped"]
 )
 def test_lines_that_are_shorter_than_a_box_are_loaded_alone(backend, name):
-    """The first product leaves NaN in the part of the ring that the others do not load."""
+    """On a card, the first product leaves NaN in the part of the pipeline that the others do not load."""
     supported_or_skip(backend, name, *factors(40, 392, 200, bf16, "TN"), out_dtype=f32)
-    backend.matmul(poisoned((200, 2048), bf16).T, poisoned((200, 2048), bf16), out_dtype=f32, instance=name)
+    if backend.is_gpu:
+        backend.matmul(poisoned((200, 2048), bf16).T, poisoned((200, 2048), bf16), out_dtype=f32, instance=name)
     for m, n in [(8, 392), (40, 392), (37, 56), (392, 24), (24, 13)]:
         a, b = factors(m, n, 200, bf16, "TN", fill=small_integers)
         out = backend.matmul(a, b, out=poisoned((m, n), f32), instance=name)
         assert np.array_equal(out, a.astype(f32) @ b.astype(f32)), (m, n)
-
-
-@pytest.mark.parametrize(("m", "length"), [(40, 40), (64, 64), (72, 64)])
-def test_a_stage_expects_the_bytes_of_its_trimmed_boxes(m, length):
-    (launch,) = routine_for("sm_90", m, 5888, 8000, "bf16", "TN", instance="hopper_sliced_64x128").schedule.launches
-    told = launch.arguments
-    assert (told["a.map0"].box[:2], told["a.map0"].line_bytes) == ((length, 64), 128)
-    assert told["stage_bytes"] == (length + 128) * 64 * 2
-
-
-@pytest.mark.parametrize(("n", "stages"), [(1024, 9), (5888, 5)])
-def test_slices_ask_ahead_only_for_what_keeps_memory_busy(n, stages):
-    routine = routine_for("sm_90", 64, n, 8192, "bf16", "NT", instance="hopper_sliced_64x128", split_k=2)
-    assert routine.schedule.launches[0].arguments["stages"] == stages

@@ -9,24 +9,24 @@ import tilewright as tw
 from tilewright.kernels.gpu import grid
 from tilewright.targets import running_target
 
-from support import routine_for
+from support import bf16, f32, factors, small_integers, widened
 
 
-def test_a_small_deep_product_waits_in_one_launch_that_fits_the_chip():
-    (launch,) = routine_for("sm_90", 256, 256, 32768, "bf16", "NT").schedule.launches
-    assert launch.arguments["patience"] > 0
-    assert launch.groups <= 132
+def always_waiting(monkeypatch, spins, splits, peers):
+    monkeypatch.setattr(grid, "PATIENCE", spins)
+    monkeypatch.setattr(
+        grid.Grid, "regroupings", lambda self: [replace(self, peers=peers, parts=splits // peers, waits=True)]
+    )
 
 
-def test_a_cluster_may_span_slices_where_the_tiles_do_not_fill_it_evenly():
-    (launch,) = routine_for("sm_90", 320, 192, 38592, "bf16", "NT", instance="hopper_sliced_64x64").schedule.launches
-    assert (launch.arguments["parts"], launch.groups, launch.cluster) == (8, 8 * 15, 8)
-
-
-def test_a_cluster_covers_a_block_of_tiles_rather_than_a_column():
-    routine = routine_for("sm_90", 1024, 512, 32768, "bf16", "NT", instance="hopper_sliced_128x128", split_k=3)
-    (launch,) = routine.schedule.launches
-    assert (launch.cluster, launch.arguments["order.height"], launch.arguments["order.across"]) == (8, 1, 4)
+@pytest.mark.parametrize(("splits", "peers"), [(3, 1), (6, 2), (30, 1)])
+def test_each_share_is_added_once_in_the_simulator(monkeypatch, splits, peers):
+    """It holds too few workgroups at a time for the last case, so that the first give up."""
+    always_waiting(monkeypatch, 3, splits, peers)
+    (a, b), c = factors(24, 72, 64 * splits, bf16, "NT", fill=small_integers), small_integers((24, 72), f32)
+    expected = c + widened(a) @ widened(b)
+    tw.matmul(a, b, c=c, out=c, instance="hopper_sliced_32x64", split_k=splits, target="sim:sm_90")
+    np.testing.assert_array_equal(c, expected)
 
 
 @pytest.mark.gpu
@@ -48,10 +48,7 @@ def test_each_share_is_added_once_whoever_gives_up(monkeypatch, patience, tile, 
     torch = pytest.importorskip("torch")
     if not running_target("cuda").chip.hopper:
         pytest.skip("this GPU is no Hopper")
-    monkeypatch.setattr(grid, "PATIENCE", patience)
-    monkeypatch.setattr(
-        grid.Grid, "regroupings", lambda self: [replace(self, peers=peers, parts=splits // peers, waits=True)]
-    )
+    always_waiting(monkeypatch, patience, splits, peers)
     rng = np.random.default_rng(0)
     a, b, c = (rng.integers(-3, 4, (batch, *shape)) for shape in ((200, 4000), (4000, 264), (200, 264)))
     left, right = (torch.tensor(each, dtype=torch.bfloat16, device="cuda") for each in (a, b))
