@@ -24,7 +24,7 @@ class Ordering:
 
     def __init__(self, groups: int, warps: int, shared_bytes: int) -> None:
         self._warps, self._granules = warps, shared_bytes // GRANULE
-        self.clocks = np.zeros((groups * warps,) * 2, np.int32)
+        self.clocks = np.zeros((groups * warps, groups * warps + 1), np.int32)  # the last: earlier kernels have ended
         # For each granule and each warp of its workgroup: when the warp saw the last copy land, when its lanes last
         # touched the granule, when it fenced their last write, and when it saw its last asynchronous read end.
         self._landed, self._touched, self._fenced, self._read = np.full(

@@ -32,7 +32,8 @@ class OrderedWarps(SimulatedGpu):
     def admit(self, groups: range, regions: Sequence[Region]) -> int:
         count = super().admit(groups, regions)
         self._order = Ordering(len(groups), ceil_div(self._threads, WARP), self._shared_bytes)
-        self._has_awaited = np.full(count, not self._starts_early)
+        self._has_awaited = self._order.clocks[:, -1]
+        self._has_awaited[:] = not self._starts_early
         self._mbarriers: dict[int, Mbarrier] = {}  # by their positions in shared memory
         return count
 
@@ -58,7 +59,7 @@ class OrderedWarps(SimulatedGpu):
         return region, positions
 
     def _require_earlier_kernels(self, items: Array, verb: str, region: Region) -> None:
-        if not (awaited := self._has_awaited[items]).all():
+        if not (awaited := self._has_awaited[items // WARP]).all():
             self._fail(items[awaited.argmin()], f"{verb} '{region.name}' before it has waited for earlier kernels")
 
     def _note_shared(self, items: Array, positions: Array, size: int, verb: str, region: Region) -> None:
@@ -75,7 +76,7 @@ class OrderedWarps(SimulatedGpu):
             self._order.meet(np.unique(items[leaving.ravel()[items]] // WARP))
 
     def await_earlier_kernels(self) -> None:
-        self._has_awaited |= self.active
+        self._has_awaited[self._items[self.active] // WARP] = True
 
     def sync_warp(self) -> None:
         self._order.tick(np.fromiter(self._firsts(WARP, "a warp's barrier"), int) // WARP)
