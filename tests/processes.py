@@ -27,7 +27,7 @@ from tilewright.targets import cache, running_target
 from tilewright.targets.host import loader, pool, target
 from tilewright.targets.launch import Kernel
 
-PATIENCE = 120  # seconds after which a scenario has hung
+SPIN_LIMIT = 120  # seconds after which a scenario has hung
 
 
 @once
@@ -52,7 +52,7 @@ def isolated(scenario, *arguments):
         pytest.skip("this system cannot fork")
     child = _server().Process(target=_enter, args=(scenario, dict(os.environ), arguments))
     child.start()
-    child.join(PATIENCE)
+    child.join(SPIN_LIMIT)
     if child.is_alive():
         os.killpg(child.pid, signal.SIGKILL)
         pytest.fail("it hangs")

@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 ENDINGS = ("multiplying", "compiling", "interrupted")
-PATIENCE = 120  # seconds after which a run has hung
+SPIN_LIMIT = 120  # seconds after which a run has hung
 
 
 def multiply(m, n, k, **options):
@@ -84,7 +84,7 @@ def run(ending, seed):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment, start_new_session=True) as child:
         try:
-            errors = child.communicate(timeout=PATIENCE)[1]
+            errors = child.communicate(timeout=SPIN_LIMIT)[1]
         except subprocess.TimeoutExpired:
             os.killpg(child.pid, signal.SIGABRT)  # which prints each thread's stack
             return f"{ending}, seed {seed}: it hangs\n{child.communicate()[1]}"

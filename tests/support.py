@@ -32,7 +32,7 @@ LAYOUTS = ["NN", "NT", "TN", "TT"]
 
 SIMULATORS = ["sim:sm_80", "sim:gfx942", "sim:gfx1100", "sim:sm_90"]
 SMALL_HOPPER = "sim:sm_90_of_two"  # with two SMs, so that a small product takes several waves
-with mock.patch.dict(GPUS, sm_90_of_two=replace(GPUS["sm_90"], units=2, complexes=(2,), max_cluster=2)):
+with mock.patch.dict(GPUS, sm_90_of_two=replace(GPUS["sm_90"], sms=2, gpcs=(2,), max_cluster=2)):
     running_target(SMALL_HOPPER)  # which is remembered
 GPU_LIBRARIES = ["torch", "cupy"]
 TORCH_GPU, CUPY_GPU = (pytest.param(name, marks=pytest.mark.gpu) for name in GPU_LIBRARIES)

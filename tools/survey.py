@@ -30,7 +30,7 @@ from tilewright.bench.case import Case
 from tilewright.bench.devices import default_target, open_rig
 from tilewright.bench.workload import Workload
 from tilewright.kernels import instances_for
-from tilewright.kernels.gpu.grid import MOST_WAITING, Grid
+from tilewright.kernels.gpu.scheduler import MOST_COOPERATING, Grid
 from tilewright.planning.options import Options
 from tilewright.planning.request import SLOTS
 from tilewright.planning.routine import Routine
@@ -50,7 +50,11 @@ class Trial(NamedTuple):
 
 def in_teams_of(peers: int | None) -> AbstractContextManager[object]:
     def only(grid: Grid) -> list[Grid]:
-        return [replace(grid, peers=peers or 1, parts=grid.splits // (peers or 1), waits=peers == 0)]
+        return [
+            replace(
+                grid, cluster_splits=peers or 1, global_splits=grid.splits // (peers or 1), is_cooperative=peers == 0
+            )
+        ]
 
     return patch.object(Grid, "regroupings", only) if peers is not None else nullcontext()
 
@@ -65,7 +69,7 @@ def trials(case: Case, target: Target, math: str, slack: float, variants: int) -
             continue
         instance, others = by_name[candidate.name], []
         for splits in instance.split_choices(problem, chip):
-            teams = [size for size in (1, 2, 3, 4, 6, 8) if splits % size == 0] + [0] * (2 < splits <= MOST_WAITING)
+            teams = [size for size in (1, 2, 3, 4, 6, 8) if splits % size == 0] + [0] * (2 < splits <= MOST_COOPERATING)
             for peers in teams if "sliced" in instance.name else [None]:
                 with in_teams_of(peers):
                     others.append((instance.seconds(problem, chip, splits), Trial(instance.name, splits, peers)))

@@ -22,7 +22,7 @@ class Access:
     block: Block = (1, 1)
     scale: Access | None = None
     indirect: bool = False
-    twinned: bool = False
+    is_dual: bool = False
 
     @property
     def transposed(self) -> Access:
@@ -56,7 +56,7 @@ class Matrix:
     block: Block = (1, 1)  # the values that one element serves: a packed pair, or all that share a scale
     scale: Matrix | None = None  # of the same shape; the values are the elements times it
     indirect: bool = False
-    twin: str | None = None  # the slot of a second factor that lies just like it, and meets the same other factor
+    dual: str | None = None  # in a dual product, the slot of a second matrix that lies just like it
 
     @classmethod
     def of(cls, slot: str, view: View) -> Matrix:
@@ -96,9 +96,9 @@ class Matrix:
         return Matrix(self.slot, self.dtype.plain, self.shape, self.strides).part(axis, 0, 0)
 
     @property
-    def with_twin(self) -> tuple[Matrix, ...]:
-        """This and its twin, each as a matrix of its own."""
-        return (self,) if self.twin is None else (replace(self, twin=None), replace(self, slot=self.twin, twin=None))
+    def both(self) -> tuple[Matrix, ...]:
+        """Those of a dual factor, each as a matrix of its own; or just this."""
+        return (self,) if self.dual is None else (replace(self, dual=None), replace(self, slot=self.dual, dual=None))
 
     @property
     def row_major(self) -> bool:
@@ -137,7 +137,7 @@ class Matrix:
     def distinct_bytes(self) -> int:
         """The size of its elements, counting those that a zero stride repeats once."""
         count = prod(size for size, stride in zip(self.elements, self.strides, strict=True) if stride)
-        return count * self.dtype.size * len(self.with_twin) + (self.scale.distinct_bytes if self.scale else 0)
+        return count * self.dtype.size * len(self.both) + (self.scale.distinct_bytes if self.scale else 0)
 
     @cached_property
     def access(self) -> Access:
@@ -146,8 +146,8 @@ class Matrix:
         run_bytes = gcd(self.line_alignment, lines.elements[-1] * size) if self.line_alignment else size
         vector = 1 if run_bytes < max(size, 4) else max((ALIGNMENT if run_bytes == ALIGNMENT else 4) // size, 1)
         scale = lines.scale.broadcast_access if lines.scale else None
-        step, twinned = 1 if self.line_alignment else None, self.twin is not None
-        access = Access(self.dtype, None, step, True, vector, lines.block, scale, self.indirect, twinned)
+        step, is_dual = 1 if self.line_alignment else None, self.dual is not None
+        access = Access(self.dtype, None, step, True, vector, lines.block, scale, self.indirect, is_dual)
         return access if self.row_major else access.transposed
 
     @property

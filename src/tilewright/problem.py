@@ -37,6 +37,11 @@ class Form:
         return f32 if dtype is i32 and self.is_scaled else dtype
 
     @property
+    def types(self) -> tuple[DType, DType, str]:
+        """What the numerics table goes by."""
+        return self.a.dtype, self.b.dtype, self.math
+
+    @property
     def epilogue_type(self) -> DType:
         """Sums of integers stay integers only on their way to i32. Else it is a float that holds them and `out`."""
         if self.out.dtype is i32:
@@ -57,9 +62,9 @@ class Form:
         return (scaled_late and self.is_scaled) or (is_wide and (scaled_late or self.is_scaled))
 
     @property
-    def twins(self) -> int:
-        """The number of products, which meet in the epilogue."""
-        return 1 + (self.a.twinned or self.b.twinned)
+    def products(self) -> int:
+        """Two in a dual product, whose sums meet in the epilogue."""
+        return 1 + (self.a.is_dual or self.b.is_dual)
 
     @property
     def has_epilogue(self) -> bool:
@@ -114,6 +119,11 @@ class Gemm:
         return self.out.shape[-1]
 
     @cached_property
+    def columns(self) -> int:
+        """Of sums, of which a dual product has two for each result."""
+        return self.n * self.form.products
+
+    @cached_property
     def k(self) -> int:
         return self.a.shape[-1]
 
@@ -148,7 +158,9 @@ class Gemm:
 
     @cached_property
     def flops(self) -> int:
-        return (8 if self.form.accumulator.is_complex else 2) * self.form.twins * self.batch * self.m * self.n * self.k
+        return (
+            (8 if self.form.accumulator.is_complex else 2) * self.form.products * self.batch * self.m * self.n * self.k
+        )
 
     @cached_property
     def bytes_moved(self) -> int:
@@ -192,7 +204,7 @@ class Gemm:
         return self._on(unfold(self.a), b, unfold(self.out), *map(unfold, self.inputs))
 
     def normalised(self, math: str = "default") -> Gemm:
-        """The same work with as few batch dimensions as there can be (but one), and twins as b or `out` row-major.
+        """The same work with as few batch dimensions as there can be (but one), and b dual or `out` row-major.
 
         A math mode that means nothing to its types is left out, so that it costs no compile.
         """
@@ -202,7 +214,7 @@ class Gemm:
         modes = ("ieee", "tf32", "bf16") if operand.part is f32 else ("ieee", "fast") * (operand.part is not f64)
         a, b, out = problem.a.settled(), problem.b.settled(), problem.out.settled()
         problem = replace(problem, a=a, b=b, out=out, math=math if math in modes else "default")
-        return problem if b.twin or (out.row_major and not a.twin) else problem.transposed
+        return problem if b.dual or (out.row_major and not a.dual) else problem.transposed
 
     def _rows_from_batch(self) -> Gemm:
         """Where one b serves matrices of a that follow each other, they are one taller matrix."""

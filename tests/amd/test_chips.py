@@ -9,7 +9,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.arrays.dtypes import i32
-from tilewright.kernels.gpu.grid import Assignment, Grid
+from tilewright.kernels.gpu.scheduler import Grid, SplitKScheduler
 from tilewright.targets import GPUS, assembling_target
 from tilewright.targets.amd.chips import AMD_CHIPS, AMD_RELATIVES, chip_named
 from tilewright.targets.launch import Kernel
@@ -95,7 +95,7 @@ def test_int8_on_plain_multiplications_is_exact_past_the_range_of_f32():
 
 
 def corners(k, chiplets):
-    work = Assignment(k, 128, 128, chiplets)
+    work = SplitKScheduler(k, 128, 128, chiplets)
     (k.pointer("out", i32, writable=True) + 3 * k.group).store(k.vector([work.part, work.row, work.column]))
 
 
@@ -130,7 +130,7 @@ def test_the_tiles_that_a_chiplet_has_at_once_share_their_rows_and_columns():
 )
 def test_a_card_has_its_own_count_of_units(name, reported, units, chiplets):
     chip = chip_named(name).with_units(reported)
-    assert (chip.units, chip.chiplets) == (units, chiplets)
+    assert (chip.sms, chip.chiplets) == (units, chiplets)
 
 
 def test_an_unknown_chip_is_refused_with_the_known_ones():

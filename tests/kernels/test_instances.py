@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright.kernels import instances_for
-from tilewright.kernels.gpu.hopper import supply
+from tilewright.kernels.gpu.hopper import repacking
 from tilewright.targets import GPUS, running_target
 from tilewright.targets.host.target import runnable_chips
 
@@ -190,7 +190,7 @@ def test_every_instance_on_the_gpu_over_several_waves(backend, name):
 
 @on(TORCH_GPU)
 def test_operands_too_large_to_repack_at_once_go_in_parts(backend, monkeypatch):
-    monkeypatch.setattr(supply, "CHUNK_BYTES", 1 << 19)
+    monkeypatch.setattr(repacking, "CHUNK_BYTES", 1 << 19)
     a, b = factors(901, 1003, 301, f16, "NN", (3,))
     names = [each.name for each in backend.instances(a, b) if each.name.startswith("hopper")]
     if not names:

@@ -55,7 +55,7 @@ def in_turn(chip, name, number, size):
 @pytest.mark.parametrize(("number", "name"), list(enumerate(names("sm_90", "hopper"))))
 def test_hoppers_instances_assemble_without_spills(number, name, tmp_path):
     routine = in_turn("sm_90", name, number, 1024)
-    kernels = [each.kernel for each in routine.schedule.launches if each.kernel.name not in ("repack", "standby_gemm")]
+    kernels = [each.kernel for each in routine.schedule.launches if each.kernel.name not in ("repack", "fallback_gemm")]
     text = assembled(routine.target, kernels, tmp_path)
     assert ("m16n8k8.row.col.f64" if routine.problem.form.operand.part.size == 8 else "wgmma.mma_async") in text
     assert "cp.async.bulk.tensor" in text
@@ -71,10 +71,10 @@ def test_the_fragment_family_assembles_without_spills(number, name, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["f32", "c64"])
-def test_a_split_product_has_a_standby(dtype, tmp_path):
+def test_a_split_product_has_a_fallback(dtype, tmp_path):
     text = assemble(routine_for("sm_90", 4096, 4096, 4096, dtype), tmp_path)
     assert "f32.bf16.bf16" in text
-    assert "entry standby_gemm" in text
+    assert "entry fallback_gemm" in text
 
 
 @pytest.mark.parametrize("name", names("sm_90", "tiny"))

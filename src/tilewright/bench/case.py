@@ -151,7 +151,7 @@ class Case:
     def problem(self, device: Device) -> Gemm:
         asked = self.request(device).problem
         if self.op == "swiglu":
-            return replace(asked, b=replace(asked.b, twin="c"), epilogue=silu(Product(0)) * Product(1))
+            return replace(asked, b=replace(asked.b, dual="c"), epilogue=silu(Product(0)) * Product(1))
         if not self.terms.pointer_arrays:
             return asked
         a, b, out, *inputs = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
@@ -271,16 +271,24 @@ class Builder:
         self.ir.branch(after)
         self._enter(after)
 
-    def branch(self, condition: Value, if_true: Callable[[], object], if_false: Callable[[], object]) -> None:
-        """Run what one function or the other emits."""
+    def fork(self, condition: Value) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        """The two arms of an if and its else, for `with` blocks that must follow at once."""
         otherwise, after = self._block(), self._block()
         self._branch_on(condition, self._block(), otherwise)
-        if_true()
-        self.ir.branch(after)
-        self._enter(otherwise)
-        if_false()
-        self.ir.branch(after)
-        self._enter(after)
+
+        @contextmanager
+        def arm(following: ir.Block) -> Iterator[None]:
+            yield
+            self.ir.branch(after)
+            self._enter(following)
+
+        return arm(otherwise), arm(after)
+
+    def branch(self, condition: Value, if_true: Callable[[], object], if_false: Callable[[], object]) -> None:
+        """Run what one function or the other emits."""
+        for arm, emit in zip(self.fork(condition), (if_true, if_false), strict=True):
+            with arm:
+                emit()
 
     def choose(self, condition: Value, if_true: Callable[[], Value], if_false: Callable[[], Value]) -> Value:
         """Like `select`, but only the chosen function's instructions run."""

@@ -20,7 +20,7 @@ class Cut:
     goals: tuple[Goal, ...]
 
 
-def _are_twins(first: Contraction, second: Contraction) -> bool:
+def _are_dual(first: Contraction, second: Contraction) -> bool:
     """Whether they share one factor, and their others are matrices that lie alike and have no scales along K."""
 
     def layout(factor: Factor) -> object:
@@ -76,11 +76,11 @@ class _Cutter:
         return request.shape == view.shape and (view.dtype.is_complex or not request.out.dtype.is_complex)
 
     def _hosts(self, goal: Goal, later: list[Goal]) -> tuple[str, ...]:
-        """The products in whose kernel a goal is finished. A twin may be one that only a later result needs."""
+        """The products in whose kernel a goal is finished. The second may be one that only a later result needs."""
         products, mine = self._trace.products, [name for name in self._pending(goal) if self._fits(name, goal)]
         others = [name for each in later if self._buffers(each) <= self._ready for name in self._pending(each)]
         pairs = [*combinations(mine, 2), *((mine[-1], name) for name in others if mine and name not in mine)]
-        return next((pair for pair in pairs if _are_twins(*(products[name] for name in pair))), tuple(mine[-1:]))
+        return next((pair for pair in pairs if _are_dual(*(products[name] for name in pair))), tuple(mine[-1:]))
 
     def _add(self, products: tuple[str, ...], goals: list[Goal]) -> None:
         self.cuts.append(Cut(products, tuple(goals)))

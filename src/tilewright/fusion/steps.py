@@ -143,17 +143,17 @@ class ProductStep(Step):
         return f"{products} on {choice.name}" + f" in {choice.split_k} slices" * (choice.split_k > 1)
 
 
-def _factors(product: Contraction, twin: Contraction | None = None) -> tuple[Matrix, Matrix, dict[str, Stored]]:
+def _factors(product: Contraction, second: Contraction | None = None) -> tuple[Matrix, Matrix, dict[str, Stored]]:
     """a and b, and the arrays behind their slots."""
     a, b, _ = product.request.factors
     given = {"a": product.a.data, "a.scale": product.a.scale, "b": product.b.data, "b.scale": product.b.scale}
     arrays = {slot: each for slot, each in given.items() if each}
 
-    def twinned(matrix: Matrix, other: Stored) -> Matrix:
-        return replace(matrix, twin="twin", alignment=min(matrix.alignment, other.view.alignment))
+    def paired(matrix: Matrix, other: Stored) -> Matrix:
+        return replace(matrix, dual="dual", alignment=min(matrix.alignment, other.view.alignment))
 
-    if twin is None:
+    if second is None:
         return a, b, arrays
-    if twin.a == product.a:
-        return a, twinned(b, twin.b.data), arrays | {"twin": twin.b.data}
-    return twinned(a, twin.a.data), b, arrays | {"twin": twin.a.data}
+    if second.a == product.a:
+        return a, paired(b, second.b.data), arrays | {"dual": second.b.data}
+    return paired(a, second.a.data), b, arrays | {"dual": second.a.data}

@@ -61,7 +61,7 @@ class Expression:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Product(Expression):
-    """An element of a @ b. Number 1 is that of a times b's twin."""
+    """An element of a @ b. Number 1 is the second of a dual product."""
 
     number: int = 0
     dtype: DType | None = None

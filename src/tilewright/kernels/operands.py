@@ -51,8 +51,8 @@ class Operands:
         self.m, self.n, self.k = k.argument("m"), k.argument("n"), k.argument("k")
         self.a = Tensor.argument(k, "a", form.a, form.batch_rank)
         self.b = Tensor.argument(k, "b", form.b, form.batch_rank)
-        self.twins = [self.b] + [
-            replace(self.b, origin=k.pointer("b.twin", form.b.dtype)) for _ in range(form.twins - 1)
+        self.bs = [self.b] + [
+            replace(self.b, origin=k.pointer("b.dual", form.b.dtype)) for _ in range(form.products - 1)
         ]
         self.out = Tensor.argument(k, "out", form.out, form.batch_rank, writable=True)
         self._inputs = named_tensors(k, form.inputs, form.epilogue, form.batch_rank)
@@ -71,8 +71,8 @@ class Operands:
         """One product of the batch."""
         one = copy.copy(self)
         one.batch = batch_coordinates(number, self.form.batch_rank)
-        one.a, one.out, *one.twins = (tensor.matrix(one.batch) for tensor in (self.a, self.out, *self.twins))
-        one.b, one._inputs = one.twins[0], {name: tensor.matrix(one.batch) for name, tensor in self._inputs.items()}
+        one.a, one.out, *one.bs = (tensor.matrix(one.batch) for tensor in (self.a, self.out, *self.bs))
+        one.b, one._inputs = one.bs[0], {name: tensor.matrix(one.batch) for name, tensor in self._inputs.items()}
         return one
 
     def ending_at(self, column: Value) -> Operands:
@@ -88,7 +88,7 @@ class Operands:
         return [tensor for name, tensor in self._inputs.items() if name in names]
 
     def epilogue(self, sums: Value | Sequence[Value], row: Value, column: Value, *, inside: bool = False) -> Value:
-        """The results for a run of a row's sums, or of each twin's. Unless it is `inside`, it may overhang `out`."""
+        """The results for a run of a row's sums, or of both in a dual product. Unless `inside`, it may overhang."""
         sums = [sums] if isinstance(sums, Value) else sums
         k, form, width = row.k, self.form, sums[0].width
         extent = None if inside else (self.m, self.n)
@@ -105,4 +105,4 @@ class _SummedRun(Run):
         of, results = self.operands, scaled(self.sums[leaf.number].to(dtype), scales)
         if not (of.mends_overflow and dtype is f32):
             return results
-        return summed_again(results, of.a, of.twins[leaf.number], (self.row, self.column), (of.m, of.n, of.k), scales)
+        return summed_again(results, of.a, of.bs[leaf.number], (self.row, self.column), (of.m, of.n, of.k), scales)

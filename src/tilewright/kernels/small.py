@@ -16,7 +16,7 @@ def as_tiny_batch(problem: Gemm) -> Gemm | str:
     """
     if problem.is_encoded:
         return "it takes neither packed factors nor scales in blocks"
-    if problem.form.twins > 1:
+    if problem.form.products > 1:
         return "it computes one product at a time"
     is_single = problem.batch == 1 and not problem.is_indirect
     if is_single and problem.n >= _MIN_ROWS and not problem.b.row_major:

@@ -39,7 +39,7 @@ def matrix_arguments(name: str, matrix: Matrix) -> dict[str, Argument]:
         f"{name}.column": column_stride,
         f"{name}.shift": matrix.offset,
         **{f"{name}.batch{axis}": stride for axis, stride in enumerate(batch)},
-        **({f"{name}.twin": address_of(matrix.with_twin[1])} if matrix.twin else {}),
+        **({f"{name}.dual": address_of(matrix.both[1])} if matrix.dual else {}),
         **(matrix_arguments(f"{name}.scale", matrix.scale) if matrix.scale else {}),
     }
 

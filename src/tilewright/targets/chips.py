@@ -10,8 +10,8 @@ from tilewright.targets.host.dot_products import DotInstruction
 
 
 @cache
-def _covered(complexes: tuple[int, ...], cluster: int) -> int:
-    return sum(size // cluster * cluster for size in complexes)
+def _covered(gpcs: tuple[int, ...], cluster: int) -> int:
+    return sum(size // cluster * cluster for size in gpcs)
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Gpu:
     name: str
     wave_size: int
     instructions: tuple[MatrixInstruction, ...]
-    units: int  # multiprocessors, or compute units
+    sms: int  # multiprocessors, or compute units
     shared_bytes: int  # for one workgroup
     registers: int  # 32-bit registers in a unit
     clock: float  # Hz, under load
@@ -30,20 +30,20 @@ class Gpu:
     converts_fp8: bool = False
     splits_f32: bool = False  # whether six bf16 products beat one of f32, and keep subnormal pieces
     max_cluster: int = 1
-    complexes: tuple[int, ...] = ()  # units in each; as cards differ, only what all have in common
+    gpcs: tuple[int, ...] = ()  # units in each; as cards differ, only what all have in common
     hopper: bool = False  # has TMA and wgmma
     chiplets: int = 1  # each with an L2 of its own; workgroups go to them round-robin
     flushes_subnormals: bool = False  # in its matrix instructions for 16-bit floats
 
-    def units_for(self, cluster: int) -> int:
-        """The units that clusters of this size can cover at once. A cluster cannot span two complexes."""
+    def sms_for(self, cluster: int) -> int:
+        """The units that clusters of this size can cover at once. A cluster cannot span two gpcs."""
         if cluster <= 2:
-            return self.units // cluster * cluster
-        return _covered(self.complexes, cluster) * self.units // sum(self.complexes)
+            return self.sms // cluster * cluster
+        return _covered(self.gpcs, cluster) * self.sms // sum(self.gpcs)
 
-    def has_seats(self, groups: int, cluster: int) -> bool:
-        """Whether so many workgroups surely get a unit each. On a chip with fewer units, the complexes are a guess."""
-        return (cluster <= 2 or self.units == sum(self.complexes)) and groups <= self.units_for(cluster)
+    def fits_at_once(self, groups: int, cluster: int) -> bool:
+        """Whether so many workgroups surely get a unit each. On a chip with fewer units, the gpcs are a guess."""
+        return (cluster <= 2 or self.sms == sum(self.gpcs)) and groups <= self.sms_for(cluster)
 
     def instruction_for(self, a: DType, b: DType | None = None) -> MatrixInstruction | None:
         return next((each for each in self.instructions if each.operands == (a, b or a)), None)

@@ -1,4 +1,4 @@
-"""Teams that wait for each other, to share out the adding up of their slices."""
+"""Workgroups that wait for each other, to share out the adding up of their slices."""
 
 from dataclasses import replace
 
@@ -6,23 +6,25 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.kernels.gpu import grid
+from tilewright.kernels.gpu import scheduler
 from tilewright.targets import running_target
 
 from support import bf16, f32, factors, small_integers, widened
 
 
-def always_waiting(monkeypatch, spins, splits, peers):
-    monkeypatch.setattr(grid, "PATIENCE", spins)
+def always_waiting(monkeypatch, spins, splits, together):
+    monkeypatch.setattr(scheduler, "SPIN_LIMIT", spins)
     monkeypatch.setattr(
-        grid.Grid, "regroupings", lambda self: [replace(self, peers=peers, parts=splits // peers, waits=True)]
+        scheduler.Grid,
+        "regroupings",
+        lambda self: [replace(self, cluster_splits=together, global_splits=splits // together, is_cooperative=True)],
     )
 
 
-@pytest.mark.parametrize(("splits", "peers"), [(3, 1), (6, 2), (30, 1)])
-def test_each_share_is_added_once_in_the_simulator(monkeypatch, splits, peers):
+@pytest.mark.parametrize(("splits", "together"), [(3, 1), (6, 2), (30, 1)])
+def test_each_share_is_added_once_in_the_simulator(monkeypatch, splits, together):
     """It holds too few workgroups at a time for the last case, so that the first give up."""
-    always_waiting(monkeypatch, 3, splits, peers)
+    always_waiting(monkeypatch, 3, splits, together)
     (a, b), c = factors(24, 72, 64 * splits, bf16, "NT", fill=small_integers), small_integers((24, 72), f32)
     expected = c + widened(a) @ widened(b)
     tw.matmul(a, b, c=c, out=c, instance="hopper_sliced_32x64", split_k=splits, target="sim:sm_90")
@@ -30,9 +32,9 @@ def test_each_share_is_added_once_in_the_simulator(monkeypatch, splits, peers):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("patience", [1, 64])
+@pytest.mark.parametrize("spin_limit", [1, 64])
 @pytest.mark.parametrize(
-    ("tile", "splits", "peers", "batch"),
+    ("tile", "splits", "together", "batch"),
     [
         ("64x128", 7, 1, 1),
         ("64x128", 10, 1, 1),
@@ -43,12 +45,12 @@ def test_each_share_is_added_once_in_the_simulator(monkeypatch, splits, peers):
         ("64x16", 20, 1, 1),
     ],
 )
-def test_each_share_is_added_once_whoever_gives_up(monkeypatch, patience, tile, splits, peers, batch):
-    """Most of these grids cannot all run at once, and two streams compete for the units. c is updated in place."""
+def test_each_share_is_added_once_whoever_gives_up(monkeypatch, spin_limit, tile, splits, together, batch):
+    """Most of these grids cannot all run at once, and two streams compete for the SMs. c is updated in place."""
     torch = pytest.importorskip("torch")
     if not running_target("cuda").chip.hopper:
         pytest.skip("this GPU is no Hopper")
-    always_waiting(monkeypatch, patience, splits, peers)
+    always_waiting(monkeypatch, spin_limit, splits, together)
     rng = np.random.default_rng(0)
     a, b, c = (rng.integers(-3, 4, (batch, *shape)) for shape in ((200, 4000), (4000, 264), (200, 264)))
     left, right = (torch.tensor(each, dtype=torch.bfloat16, device="cuda") for each in (a, b))

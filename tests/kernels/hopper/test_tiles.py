@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from tilewright.kernels import instances_for
-from tilewright.kernels.gpu.hopper.deal import Deal
+from tilewright.kernels.gpu.hopper.epilogue import buffer_bytes
 from tilewright.kernels.gpu.hopper.persistent import Persistent
+from tilewright.kernels.gpu.hopper.scheduler import PersistentGrid
 from tilewright.targets import GPUS
 
 from support import (
@@ -101,7 +102,9 @@ def test_one_kernel_serves_every_width(backend, monkeypatch, name, dtype, out_ty
     widths = tile.widths(routine_for("sm_90", 512, 512, 512, np.dtype(dtype).name, "NT").problem.form)
     assert len(widths) >= 4
     for turn, width in enumerate(widths if backend.is_gpu else widths[-1:0:-4]):
-        monkeypatch.setattr(Persistent, "deal", lambda _, p, chip, w=width: Deal.of(p, chip, (tile.m, w), tile.parts))
+        monkeypatch.setattr(
+            Persistent, "grid", lambda _, p, chip, w=width: PersistentGrid.of(p, chip, (tile.m, w), tile.parts)
+        )
         sizes = (328, 8 * width - 72 - turn % 4 // 3) if backend.is_gpu else (72, 2 * width - 8 - turn)
         sizes, batch = sizes[:: -1 if tile.swapped else 1], (19 if backend.is_gpu else 2,) * (turn % 2)
         a, b = factors(*sizes, 592 if backend.is_gpu else 144, dtype, "NT", batch, fill)
@@ -137,10 +140,10 @@ def test_a_launch_covers_its_product_with_clusters_that_all_run_at_once(seed):
             assert told["order.across"] * told["width"] * tile.parts[1] >= oriented.n
             assert told["tiles"] // told["order.across"] * tile.m * tile.parts[0] >= oriented.m
             assert launch.groups % launch.cluster == launch.cluster % size == 0
-            assert launch.groups <= chip.units_for(launch.cluster)
-            spare = 0 if told["ring_in_buffers"] else tile.buffer_bytes
+            assert launch.groups <= chip.sms_for(launch.cluster)
+            spare = 0 if told["stages_in_buffers"] else buffer_bytes(tile.roles.consumers)
             assert 2 * told["stage_pitch"] <= told["stages"] * told["stage_pitch"] < chip.shared_bytes - spare
-            assert not told["ring_in_buffers"] or told["tiles"] * size <= launch.groups
+            assert not told["stages_in_buffers"] or told["tiles"] * size <= launch.groups
 
 
 @on(SMALL_HOPPER, TORCH_GPU)

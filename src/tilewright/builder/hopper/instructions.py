@@ -131,7 +131,7 @@ class Hopper(ABC):
 
     @abstractmethod
     def accumulator(self, k: Builder, types: tuple[DType, DType], blocks: int, width: int) -> AccumulatorRegisters:
-        """Zeros."""
+        """It starts out holding anything."""
 
 
 def hopper_of(k: Builder) -> Hopper:

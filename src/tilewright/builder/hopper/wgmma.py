@@ -91,6 +91,11 @@ class Narrowing(NamedTuple):
     widths: Sequence[int]
     choice: Value  # an index into them, on which the warp agrees
 
+    @classmethod
+    def to(cls, widths: Sequence[int], width: Value) -> Narrowing:
+        """Of evenly falling widths."""
+        return cls(widths, (widths[0] - width) // (widths[0] - widths[1]))
+
     def branch(self, emit: Callable[[int], None]) -> None:
         """Run what the function emits for the chosen width."""
 

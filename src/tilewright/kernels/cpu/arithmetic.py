@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.arrays.dtypes import DType, bf16, f32, i32, u32
 from tilewright.builder import Value
+from tilewright.kernels.numerics import Numerics, numerics_for
 from tilewright.problem import Form
 from tilewright.targets.chips import Cpu
 from tilewright.targets.host.dot_products import DotInstruction, multiply_add_keeping_subnormals
@@ -115,6 +116,4 @@ def _takes(dot: DotInstruction, form: Form) -> bool:
         return False
     if dot.operand is not bf16:
         return form.accumulator is i32
-    # bf16 holds every value of the types of a byte.
-    fits = form.math == "bf16" or all(factor.dtype is bf16 or factor.dtype.size == 1 for factor in (form.a, form.b))
-    return fits and form.accumulator is f32
+    return Numerics((bf16, bf16)) in numerics_for(*form.types) and form.accumulator is f32

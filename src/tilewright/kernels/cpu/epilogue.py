@@ -21,11 +21,11 @@ _BUFFER_BYTES = 9 << 18  # of a thread's scratch
 def buffer_pitch(form: Form, nc: int) -> int:
     """An odd number of cache lines for each b, so that a register tile's rows fall into different sets."""
     size = form.accumulator.size
-    return (ceil_div(nc * size, CACHE_LINE) | 1) * CACHE_LINE // size * form.twins
+    return (ceil_div(nc * size, CACHE_LINE) | 1) * CACHE_LINE // size * form.products
 
 
 def widest_buffer(form: Form, mc: int) -> int:
-    return (_BUFFER_BYTES // form.twins // mc - 2 * CACHE_LINE) // form.accumulator.size
+    return (_BUFFER_BYTES // form.products // mc - 2 * CACHE_LINE) // form.accumulator.size
 
 
 class BufferedEpilogue:
@@ -33,7 +33,7 @@ class BufferedEpilogue:
         k, operands, dtype = tile.row.k, tile.operands, tile.operands.form.accumulator
         self._k, self._tile, self._lanes = k, tile, lanes
         self._a = operands.a.starting_at(tile.row, tile.first_k)
-        self._bs = [each.starting_at(tile.first_k, tile.column) for each in operands.twins]
+        self._bs = [each.starting_at(tile.first_k, tile.column) for each in operands.bs]
         self.out = operands.out.starting_at(tile.row, tile.column)
         self.pitch, self._is_split = k.argument("pitch"), tile.splits > 1
         self.needs_one_pass = ~self._is_split & (len(self._bs) == 1)  # then a mainloop may `store` its sums itself

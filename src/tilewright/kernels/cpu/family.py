@@ -51,7 +51,7 @@ class Skinny(Blocked):
     def refusal(self, problem: Gemm, chip: Cpu) -> str | None:
         if min(problem.m, problem.n) > SKINNY_ROWS:
             return f"it needs M or N to be at most {SKINNY_ROWS}"
-        if self.oriented(problem).a.twin:
+        if self.oriented(problem).a.dual:
             return "it needs the factor that two products share to be the short one"
         too_large = self.arithmetic(problem.form, chip).register_refusal(self.mr, self.vectors)
         return too_large or self.layout_refusal(self.oriented(problem))

@@ -3,8 +3,8 @@
 from tilewright.arrays.dtypes import e4m3, e5m2
 from tilewright.builder.hopper import WGMMA_RATE
 from tilewright.kernels.gpu import tiled, tiny
+from tilewright.kernels.gpu.atom import MmaAtom, atom_for, split_atom
 from tilewright.kernels.gpu.hopper import persistent, sliced
-from tilewright.kernels.gpu.recipe import Recipe, recipe_for, split_recipe
 from tilewright.kernels.instance import Instance
 from tilewright.problem import Gemm
 from tilewright.targets.amd.chips import AmdGpu
@@ -20,11 +20,11 @@ def instances_for(chip: Gpu) -> tuple[Instance[Gpu], ...]:
 
 def roofline(problem: Gemm, chip: Gpu) -> tuple[float, float]:
     form = problem.form
-    recipes = (recipe_for(form, chip), split_recipe(form, chip))
-    recipe = min((each for each in recipes if isinstance(each, Recipe)), key=lambda each: each.cycles)
-    cycles, dtype = recipe.cycles, recipe.instruction.operands[0]
+    atoms = (atom_for(form, chip), split_atom(form, chip))
+    atom = min((each for each in atoms if isinstance(each, MmaAtom)), key=lambda each: each.cycles)
+    cycles, dtype = atom.cycles, atom.instruction.operands[0]
     if chip.hopper and (dtype.is_narrow or dtype.is_integer):
         size = 1 if {form.a.dtype, form.b.dtype} <= {e4m3, e5m2} else dtype.size
-        cycles *= recipe.instruction.rate * size / (2 * WGMMA_RATE)
+        cycles *= atom.instruction.rate * size / (2 * WGMMA_RATE)
     products = problem.batch * problem.m * problem.n * problem.k
-    return products * cycles / (chip.units * chip.clock), problem.bytes_moved / chip.bandwidth
+    return products * cycles / (chip.sms * chip.clock), problem.bytes_moved / chip.bandwidth

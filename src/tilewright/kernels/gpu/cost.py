@@ -11,8 +11,8 @@ from math import ceil
 from typing import NamedTuple
 
 from tilewright.integers import ceil_div, round_up
-from tilewright.kernels.gpu.grid import Grid
-from tilewright.kernels.gpu.staging import SHARED_OUT_LOADS, loads_at_once
+from tilewright.kernels.gpu.epilogue import COOPERATIVE_LOADS, loads_at_once
+from tilewright.kernels.gpu.scheduler import Grid
 from tilewright.problem import Gemm
 from tilewright.targets.chips import Gpu
 
@@ -50,7 +50,7 @@ class Work(NamedTuple):
     l2_lines: float  # for the average unit
     memory_bytes: float
     reread: float  # the share of those that other workgroups or clusters ask for as well
-    units_used: float  # as a share of all
+    sms_used: float  # as a share of all
     store_lines: float  # for each tile, weighted by how hard they are to store
     stores_hidden: float = 0  # the tiles whose stores run beside another's steps
     staged_lines: float = 0  # of a tile's sums, which pass through shared memory whether wanted or not
@@ -60,8 +60,8 @@ class Work(NamedTuple):
     cluster: bool = False
     starved: int = 0  # the workgroups of a tile that waits for L2, as small ones do outside large clusters
     leaves_room: bool = False  # for the next kernel to set itself up meanwhile
-    team_lines: float = 0  # read from peers
-    team_trips: int = 0
+    cluster_lines: float = 0  # read from peers
+    cluster_trips: int = 0
     part_lines: float = 0  # read from other teams
     part_trips: int = 0
     meets: bool = False  # whether teams meet in global memory
@@ -96,9 +96,9 @@ class Rates:
     pairing: float = 0  # the share by which steps slow down in a pair, unless its consumers take turns
     starving: float = 0  # the share by which a tile slows down for each workgroup that starves
     rereading: float = 0  # the share by which memory slows down when its lines go to both halves of L2
-    cluster_rereading: float = 0
-    team_rereading: float = 0  # and more, since peers spread a line's readers over all complexes
-    idle_units: float = 0  # and by which it would with no unit at work, since too few reads are then in flight
+    pair_rereading: float = 0
+    cluster_rereading: float = 0  # and more, since peers spread a line's readers over all complexes
+    idle_sms: float = 0  # and by which it would with no unit at work, since too few reads are then in flight
     unevenness: float = 0  # and by which it does while workgroups that got less of it finish alone
     outside_line: float = 0
     copy_instruction: float = 0
@@ -109,14 +109,14 @@ class Rates:
     conversion: float = 0
     head_start: float = 0
     staged_line: float = 0
-    team_line: float = 0
-    team_trip: float = 0
+    cluster_line: float = 0
+    cluster_trip: float = 0
     part_line: float = 0
     part_trip: float = 0
     meeting: float = 0
     share_line: float = 0
     share_trip: float = 0
-    rendezvous: float = 0
+    spinning: float = 0
 
 
 @dataclass(frozen=True)
@@ -165,8 +165,8 @@ PERSISTENT = Rates(
     merged_line=0.702,
     pairing=0.0412,
     rereading=0.069,
-    cluster_rereading=0.658,
-    idle_units=0.0824,
+    pair_rereading=0.658,
+    idle_sms=0.0824,
     outside_line=11,
     promotion=36.3,
     lone_step=22,
@@ -197,8 +197,8 @@ ONE_WAVE = Rates(
     pairing=0.0168,
     starving=0.0949,
     rereading=0.0435,
-    cluster_rereading=1.09,
-    idle_units=0.0705,
+    pair_rereading=1.09,
+    idle_sms=0.0705,
     outside_line=15.4,
     promotion=46.8,
     lone_step=40.1,
@@ -226,8 +226,8 @@ SLICED = Rates(
     norm=3.52,
     merged_line=2.28,
     rereading=0.118,
-    cluster_rereading=0.0799,
-    team_rereading=0.726,
+    pair_rereading=0.0799,
+    cluster_rereading=0.726,
     unevenness=0.0424,
     outside_line=7.41,
     promotion=43.7,
@@ -235,14 +235,14 @@ SLICED = Rates(
     lone_fragment=0.5,
     head_start=393,
     staged_line=4.25,
-    team_line=9.27,
-    team_trip=395,
+    cluster_line=9.27,
+    cluster_trip=395,
     part_line=5.81,
     part_trip=669,
     meeting=1280,
     share_line=4.59,
     share_trip=446,
-    rendezvous=2100,
+    spinning=2100,
 )
 TILED = Rates(
     launch=4200,
@@ -266,8 +266,8 @@ TILED = Rates(
     long_math=1.21,
     long_crowding=0.00736,
     head_start=566,
-    team_line=12.2,
-    team_trip=598,
+    cluster_line=12.2,
+    cluster_trip=598,
     part_line=0.832,
     part_trip=913,
     meeting=642,
@@ -306,25 +306,25 @@ def seconds(work: Work, rates: Rates, chip: Gpu) -> float:
     one_step = _slowest(rates.step_norm, multiplying, step.shared_lines * rates.shared_line, feeding, waiting)
     storing = work.store_lines * rates.store_line
     exposed = (work.tiles - work.stores_hidden - 1) * storing
-    slowing = 1 + crowding * work.units_used + rates.pairing * work.cluster * (work.stores_hidden == 0)
+    slowing = 1 + crowding * work.sms_used + rates.pairing * work.cluster * (work.stores_hidden == 0)
     stepping = work.tiles * (work.steps * one_step + rates.tile) * slowing + exposed
-    spreading = work.cluster * rates.cluster_rereading + (work.team_trips > 0) * rates.team_rereading
+    spreading = work.cluster * rates.pair_rereading + (work.cluster_trips > 0) * rates.cluster_rereading
     rereading = work.reread * (rates.rereading + spreading)
-    unused = (1 - work.units_used) * rates.idle_units + work.uneven * rates.unevenness
+    unused = (1 - work.sms_used) * rates.idle_sms + work.uneven * rates.unevenness
     memory = work.memory_bytes / chip.bandwidth * chip.clock * (rates.memory + rereading + unused)
     from_l2 = work.l2_lines * rates.l2_line + work.merged_lines * rates.merged_line
     body = _slowest(rates.norm, stepping, from_l2, memory, work.stores_hidden * storing)
     body *= 1 + work.starved * rates.starving
     adding = (
         work.staged_lines * rates.staged_line
-        + work.team_lines * rates.team_line
-        + work.team_trips * rates.team_trip
+        + work.cluster_lines * rates.cluster_line
+        + work.cluster_trips * rates.cluster_trip
         + work.part_lines * rates.part_line
         + work.part_trips * rates.part_trip
         + work.meets * rates.meeting
         + work.share_lines * rates.share_line
         + work.share_trips * rates.share_trip
-        + work.waits * rates.rendezvous
+        + work.waits * rates.spinning
     )
     starting = (
         rates.launch
@@ -346,7 +346,7 @@ def sustained(burst: float, work: Work, chip: Gpu, energies: Energies = ENERGIES
 
     There the clock falls until time follows energy, so sums that are computed twice cost, and idle units hardly do.
     """
-    step, steps = work.step, work.tiles * work.units_used * work.steps
+    step, steps = work.step, work.tiles * work.sms_used * work.steps
     math = energies.math + step.is_long * (energies.long_math - energies.math)
     multiplying = (step.math_cycles * math + step.shared_lines * energies.shared_line) * work.working
     feeding = step.loaded_lines * energies.loaded_line + step.requested_lines * energies.requested_line
@@ -358,18 +358,18 @@ def sustained(burst: float, work: Work, chip: Gpu, energies: Energies = ENERGIES
 
 def grid_work(grid: Grid, step: Step, steps_in_flight: float, threads: int, resident: int, loads: int = 16) -> Work:
     """For a family that gives each slice of each tile its own workgroup."""
-    chip, problem, seating, dtype = grid.chip, grid.problem, grid.seating, grid.problem.form.accumulator
-    cluster, (down, across) = seating.together * grid.peers, seating.block
-    tiles = ceil_div(grid.groups, chip.units_for(cluster))
+    chip, problem, raster, dtype = grid.chip, grid.problem, grid.raster, grid.problem.form.accumulator
+    cluster, (down, across) = raster.together * grid.cluster_splits, raster.block
+    tiles = ceil_div(grid.groups, chip.sms_for(cluster))
     rounds = ceil_div(tiles, resident)
-    rows, columns = min(grid.tile[0], problem.m), min(grid.tile[1], problem.n * problem.form.twins)
-    my_lines = rows * columns * dtype.size / LINE_BYTES / grid.peers
+    rows, columns = min(grid.tile[0], problem.m), min(grid.tile[1], problem.n * problem.form.products)
+    my_lines = rows * columns * dtype.size / LINE_BYTES / grid.cluster_splits
     runs, slices = loads_at_once(dtype, grid.tile[0], grid.tile[1], threads)
     _, parts_at_once = loads_at_once(dtype, grid.tile[0], grid.tile[1], threads, loads)
-    turns = ceil_div(rows * grid.tile[1] * dtype.size, 16 * threads * grid.peers * runs)
+    turns = ceil_div(rows * grid.tile[1] * dtype.size, 16 * threads * grid.cluster_splits * runs)
     share_turns = ceil_div(rows * grid.tile[1] * dtype.size, 16 * threads * grid.splits)
-    l2_lines = grid.groups * grid.steps * step.requested_lines / chip.units
-    meets, pairs = grid.parts > 1 and not grid.waits, ceil_div(chip.units, 2)
+    l2_lines = grid.groups * grid.steps * step.requested_lines / chip.sms
+    meets, pairs = grid.global_splits > 1 and not grid.is_cooperative, ceil_div(chip.sms, 2)
     return Work(
         step,
         grid.steps,
@@ -377,22 +377,22 @@ def grid_work(grid: Grid, step: Step, steps_in_flight: float, threads: int, resi
         rounds,
         steps_in_flight,
         l2_lines=l2_lines,
-        merged_lines=l2_lines * seating.merging,
+        merged_lines=l2_lines * raster.merging,
         memory_bytes=problem.bytes_moved,
-        reread=reread(problem, grid.tile[0] * down, grid.tile[1] * across / problem.form.twins),
-        units_used=min(grid.groups / chip.units, 1),
-        store_lines=my_lines * 128 / threads * problem.epilogue_weight * (1 + (grid.parts > 1)),
+        reread=reread(problem, grid.tile[0] * down, grid.tile[1] * across / problem.form.products),
+        sms_used=min(grid.groups / chip.sms, 1),
+        store_lines=my_lines * 128 / threads * problem.epilogue_weight * (1 + (grid.global_splits > 1)),
         stores_hidden=tiles - rounds,
         uneven=(round_up(grid.groups, pairs) / grid.groups - 1) * (grid.groups > pairs),
         staged_lines=grid.tile[0] * grid.tile[1] * dtype.size / LINE_BYTES,
         cluster=cluster > 1,
         leaves_room=2 * tiles <= resident,
-        team_lines=tiles * my_lines * (grid.peers - 1),
-        team_trips=rounds * turns * ceil_div(grid.peers, slices) * (grid.peers > 1),
-        part_lines=my_lines * grid.parts * meets,
-        part_trips=turns * ceil_div(grid.parts, parts_at_once) * meets,
+        cluster_lines=tiles * my_lines * (grid.cluster_splits - 1),
+        cluster_trips=rounds * turns * ceil_div(grid.cluster_splits, slices) * (grid.cluster_splits > 1),
+        part_lines=my_lines * grid.global_splits * meets,
+        part_trips=turns * ceil_div(grid.global_splits, parts_at_once) * meets,
         meets=meets,
-        share_lines=my_lines * grid.groups / chip.units * grid.waits,
-        share_trips=share_turns * ceil_div(grid.parts, SHARED_OUT_LOADS) * grid.waits,
-        waits=grid.waits,
+        share_lines=my_lines * grid.groups / chip.sms * grid.is_cooperative,
+        share_trips=share_turns * ceil_div(grid.global_splits, COOPERATIVE_LOADS) * grid.is_cooperative,
+        waits=grid.is_cooperative,
     )

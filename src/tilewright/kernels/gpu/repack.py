@@ -8,7 +8,7 @@ from tilewright.arrays.dtypes import DType, f32, i32
 from tilewright.builder import Builder, Value
 from tilewright.builder.fragments import VECTOR_BYTES
 from tilewright.integers import ceil_div, round_up
-from tilewright.kernels.gpu import pieces
+from tilewright.kernels.gpu.pieces import split
 from tilewright.kernels.operands import batch_arguments, batch_coordinates
 from tilewright.kernels.tensor import Tensor, matrix_arguments
 from tilewright.matrix import Access, Matrix
@@ -44,9 +44,9 @@ def repack(k: Builder, source_access: Access, batch_rank: int, dtype: DType, spl
         values = k.vector([start.at(0, step).load(where=left > step) for step in range(run)])
         gathered.append((copy + (line * pitch + column), exists, values))
     for target, exists, values in gathered:
-        planes, misses = pieces.split(values.to(f32)) if splits else ([values.to(dtype)], None)
-        for index, plane in enumerate(planes):
-            (target + k.argument("plane") * index).store(plane, align=run * dtype.size, where=exists)
+        pieces, misses = split(values.to(f32)) if splits else ([values.to(dtype)], None)
+        for index, piece in enumerate(pieces):
+            (target + k.argument("piece") * index).store(piece, align=run * dtype.size, where=exists)
         if misses is not None:
             k.pointer("missed", i32, writable=True).store(1, where=misses)
 
@@ -57,7 +57,7 @@ class Copy:
 
     matrix: Matrix
     dtype: DType
-    pieces: int = 1
+    count: int = 1  # of pieces
 
     @cached_property
     def _source(self) -> Matrix:
@@ -66,40 +66,40 @@ class Copy:
         return replace(matrix, shape=(*batch, *matrix.shape[-2:]), scale=None)
 
     @cached_property
-    def _plane(self) -> Matrix:
+    def _piece(self) -> Matrix:
         *batch, rows, columns = self._source.shape
         # Long lines start on a cache line. Short ones would grow too much, and only start on 16 bytes.
         boundary = 128 if columns * self.dtype.size >= 512 else VECTOR_BYTES
         return Matrix.padded(WORKSPACE, self.dtype, (*batch, rows, columns), boundary)
 
     @cached_property
-    def _plane_bytes(self) -> int:
-        return round_up(prod(self._plane.shape[:-1]) * self._plane.strides[-2] * self.dtype.size, 256)
+    def _piece_bytes(self) -> int:
+        return round_up(prod(self._piece.shape[:-1]) * self._piece.strides[-2] * self.dtype.size, 256)
 
     @property
     def bytes(self) -> int:
-        return self.pieces * self._plane_bytes
+        return self.count * self._piece_bytes
 
-    def planes(self, offset: int) -> tuple[Matrix, ...]:
+    def pieces(self, offset: int) -> tuple[Matrix, ...]:
         """The pieces, as they lie from `offset` on in the workspace."""
-        plane = self._plane
-        batch = [stride if size > 1 else 0 for size, stride in zip(plane.shape[:-2], plane.strides, strict=False)]
-        plane = replace(plane, shape=self.matrix.shape, strides=(*batch, *plane.strides[-2:]))
-        return tuple(replace(plane, offset=offset + index * self._plane_bytes) for index in range(self.pieces))
+        piece = self._piece
+        batch = [stride if size > 1 else 0 for size, stride in zip(piece.shape[:-2], piece.strides, strict=False)]
+        piece = replace(piece, shape=self.matrix.shape, strides=(*batch, *piece.strides[-2:]))
+        return tuple(replace(piece, offset=offset + index * self._piece_bytes) for index in range(self.count))
 
     def launch(self, offset: int, missed: Argument) -> Launch:
         """The word at `missed` is set if any value is not the sum of its pieces."""
-        source, pitch = self._source, self._plane.strides[-2]
+        source, pitch = self._source, self._piece.strides[-2]
         *batch, rows, columns = source.shape
         lines, stretch = prod(batch) * rows, _RUNS * _run(source.dtype, self.dtype)
         return Launch(
-            Kernel(repack, (source.access.unaligned, len(batch), self.dtype, self.pieces > 1), _THREADS),
+            Kernel(repack, (source.access.unaligned, len(batch), self.dtype, self.count > 1), _THREADS),
             ceil_div(lines * (pitch if source.row_major else round_up(pitch, stretch)), _THREADS * stretch),
             {
                 **matrix_arguments("source", source),
                 **batch_arguments(batch),
                 "copy": Address(WORKSPACE, offset, (0, self.bytes)),
-                "plane": self._plane_bytes // self.dtype.size,
+                "piece": self._piece_bytes // self.dtype.size,
                 "missed": missed,
                 "lines": lines,
                 "pitch": pitch,

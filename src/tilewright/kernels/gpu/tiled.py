@@ -1,4 +1,4 @@
-"""The tiled family: fragments, a pipelined ring and any alignment, on every GPU."""
+"""The tiled family: fragments, a multistage pipeline and any alignment, on every GPU."""
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -8,12 +8,12 @@ from tilewright.arrays.dtypes import e2m1x2, f64
 from tilewright.arrays.view import ALIGNMENT
 from tilewright.builder import Builder
 from tilewright.kernels.gpu import cost
-from tilewright.kernels.gpu.grid import Assignment, Grid, size_refusal
+from tilewright.kernels.gpu.atom import MmaAtom, atom_for, split_atom, widened_atom
+from tilewright.kernels.gpu.epilogue import StagedEpilogue, staged_bytes
+from tilewright.kernels.gpu.mainloop import LaggingMainloop, WaveMainloop
 from tilewright.kernels.gpu.pieces import PIECES
-from tilewright.kernels.gpu.recipe import Recipe, recipe_for, split_recipe, widened_recipe
-from tilewright.kernels.gpu.ring import SharedRing, operand_tiles
-from tilewright.kernels.gpu.staging import StagedSums, staged_bytes
-from tilewright.kernels.gpu.wave import LaggingSums, WaveSums
+from tilewright.kernels.gpu.pipeline import MultistagePipeline, operand_tiles
+from tilewright.kernels.gpu.scheduler import Grid, SplitKScheduler, size_refusal
 from tilewright.kernels.instance import Instance
 from tilewright.kernels.operands import Operands
 from tilewright.problem import Form, Gemm
@@ -31,7 +31,7 @@ class Config:
 
     tile: tuple[int, int, int]
     waves: tuple[int, int, int]  # how many share the tile along m, n and k
-    recipe: Recipe
+    atom: MmaAtom
     stages: int
     bands: int  # the sums leave in this many turns, where shared memory cannot hold them all
     chiplets: int
@@ -46,23 +46,21 @@ class Config:
 def tiled_gemm(k: Builder, form: Form, config: Config) -> None:
     """One workgroup sums one slice of one tile, streaming a and b through shared memory."""
     tile_m, tile_n, tile_k = config.tile
-    work = Assignment(k, tile_m, tile_n // form.twins, config.chiplets)
-    operands = Operands(k, form, scales_in_turn=True).product(work.product)
+    scheduler = SplitKScheduler(k, (tile_m, tile_n // form.products), config.chiplets)
+    tile = scheduler.tile(Operands(k, form, scales_in_turn=True), tile_k)
     k.machine.await_earlier_kernels(k)
-    kind = LaggingSums if config.lags else WaveSums
-    sums = kind(operands, (work.row, work.column), config.wave_tile, config.waves[:2], config.recipe)
+    mainloop = (LaggingMainloop if config.lags else WaveMainloop)(tile, config.wave_tile, config.waves[:2], config.atom)
     with k.shared_scope():
-        tiles = operand_tiles(form, config.recipe.instruction, config.tile, k.machine.has_block_loads)
-        ring = SharedRing(operands, work.row, work.column, tiles, config.stages)
-        for step in ring.steps(*work.steps(operands.k, tile_k)):
-            sums.multiply_add(step)
+        tiles = operand_tiles(form, config.atom.instruction, config.tile, k.machine.has_block_loads)
+        for step in MultistagePipeline(tile, tiles, config.stages).steps():
+            mainloop.multiply_add(step)
 
-    fragments, band_rows = sums.finish(), tile_m // config.bands
-    staged = StagedSums(k, form, band_rows, tile_n, planes=config.waves[2])
+    fragments, rows = mainloop.finish(), tile_m // config.bands
+    epilogue = StagedEpilogue(k, form, rows, tile_n, layers=config.waves[2])
     for band in k.range(0, config.bands):
-        with k.when(sums.row // band_rows == band):
-            staged.deposit(config.recipe.instruction.c, fragments, sums.row % band_rows, sums.column, sums.plane)
-        staged.finish(operands, work, work.row + band * band_rows, work.tile * config.bands + band)
+        with k.when(mainloop.row // rows == band):
+            epilogue.deposit(config.atom.instruction.c, fragments, mainloop.row % rows, mainloop.column, mainloop.layer)
+        epilogue.finish(tile.operands, scheduler, tile.corner[0] + band * rows, scheduler.number * config.bands + band)
         if config.bands > 1:
             k.barrier()
 
@@ -121,7 +119,7 @@ class Tiled(Instance[Gpu]):
 
 
 def _form(problem: Gemm, chip: Gpu) -> Form:
-    """Addresses in a table are mostly aligned. A ring that copies asynchronously tests each, so it may hope so."""
+    """Addresses in a table are mostly aligned. A pipeline that copies asynchronously tests each, so it may hope so."""
     if not (problem.is_indirect and chip.async_copy):
         return problem.form
     a, b = (replace(x, alignment=gcd(ALIGNMENT, x.offset)) if x.indirect else x for x in (problem.a, problem.b))
@@ -138,7 +136,7 @@ class _Fitted:
     def lines(self, problem: Gemm) -> float:
         """The cache lines that a step loads."""
         m, n, k = self.config.tile
-        sides = ((problem.a, min(m, problem.m)), (problem.b, min(n, problem.n * problem.form.twins)))
+        sides = ((problem.a, min(m, problem.m)), (problem.b, min(n, problem.columns)))
         return (
             sum(outer * k * x.dtype.size / prod(x.block) * (1 + x.straddling / 2) for x, outer in sides)
             / cost.LINE_BYTES
@@ -148,17 +146,17 @@ class _Fitted:
 @lru_cache(4096)
 def _fit(instance: Tiled, form: Form, chip: Gpu) -> _Fitted | str:
     """Derive the rest of the kernel's shape, or say why there is none."""
-    recipe = (split_recipe if instance.split else widened_recipe if instance.widened else recipe_for)(form, chip)
-    if isinstance(recipe, str):
-        return recipe
-    if instance.waves[1] % form.twins:
+    atom = (split_atom if instance.split else widened_atom if instance.widened else atom_for)(form, chip)
+    if isinstance(atom, str):
+        return atom
+    if instance.waves[1] % form.products:
         return "its waves cannot be shared out between two products"
-    mma, accumulator, threads = recipe.instruction, form.accumulator, instance._threads(chip)
-    operand = form.operand if recipe.operand.is_narrow else recipe.operand
+    mma, accumulator, threads = atom.instruction, form.accumulator, instance._threads(chip)
+    operand = form.operand if atom.operand.is_narrow else atom.operand
     tile = (instance.m, instance.n, instance.line_bytes // operand.part.size)
     rows, columns, depth = (size // count for size, count in zip(tile, instance.waves, strict=True))
-    if rows % mma.m or columns % mma.n or depth % recipe.depth:
-        return f"a wave's {rows}x{columns}x{depth} part is not made of {mma.m}x{mma.n}x{recipe.depth} products"
+    if rows % mma.m or columns % mma.n or depth % atom.depth:
+        return f"a wave's {rows}x{columns}x{depth} part is not made of {mma.m}x{mma.n}x{atom.depth} products"
 
     tiles = operand_tiles(form, mma, tile, chip.block_loads)
     direct = [each.goes_direct(chip.async_copy) for each in tiles]
@@ -169,12 +167,12 @@ def _fit(instance: Tiled, form: Form, chip: Gpu) -> _Fitted | str:
     held = rows // mma.m * len(mma.a.registers) + columns // mma.n * len(mma.b.registers)  # for one instruction
     parts = 2 if operand.is_complex else 1
     # A value that is split is held as its pieces, and as the two words' worth that it came in.
-    fragments = held * parts * (PIECES + 2 if recipe.splits else recipe.depth // mma.k) * mma.operands[0].size // 4
-    scales = form.is_scaled * 3 * (rows // 8 + columns // 4 if recipe.run else held)  # each with its address
-    if form.is_scaled and recipe.run and isinstance(chip, AmdGpu):  # LLVM loads those of all a step's runs at once
+    fragments = held * parts * (PIECES + 2 if atom.splits else atom.depth // mma.k) * mma.operands[0].size // 4
+    scales = form.is_scaled * 3 * (rows // 8 + columns // 4 if atom.run else held)  # each with its address
+    if form.is_scaled and atom.run and isinstance(chip, AmdGpu):  # LLVM loads those of all a step's runs at once
         each_run = 3 if e2m1x2 in (form.a.dtype, form.b.dtype) else 2  # and unpacks ahead, too
-        scales = (rows // mma.m * len(mma.c.registers) + columns // mma.n) * (2 + each_run * depth // recipe.run)
-    sums = rows * columns * recipe.sums(form).size // (4 * chip.wave_size)
+        scales = (rows // mma.m * len(mma.c.registers) + columns // mma.n) * (2 + each_run * depth // atom.run)
+    sums = rows * columns * atom.sums(form).size // (4 * chip.wave_size)
     registers = sums + fragments + scales + feeding + _SPARE_REGISTERS
     if registers > min(_MAX_REGISTERS, chip.registers // threads):
         return f"with these types and this alignment it would need about {registers} registers a lane"
@@ -193,19 +191,19 @@ def _fit(instance: Tiled, form: Form, chip: Gpu) -> _Fitted | str:
     waves = threads // chip.wave_size
     fragment_bytes = waves * (rows + columns) * depth * operand.size * (1 if mma.on_matrix_unit else 3)
     widens = any(each.dtype.plain.part is not wanted for each, wanted in zip(tiles, mma.operands, strict=True))
-    converting = waves * held * parts * depth // mma.k * (_SPLITTING if recipe.splits else _WIDENING * widens)
-    is_plain = not (recipe.run or form.is_scaled or widens or operand.is_complex)
+    converting = waves * held * parts * depth // mma.k * (_SPLITTING if atom.splits else _WIDENING * widens)
+    is_plain = not (atom.run or form.is_scaled or widens or operand.is_complex)
     lags = is_plain and all(direct) and sums >= _MAX_REGISTERS // 2
     return _Fitted(
-        Config(tile, instance.waves, recipe, stages, bands, chip.chiplets, lags),
+        Config(tile, instance.waves, atom, stages, bands, chip.chiplets, lags),
         cost.Step(
-            math_cycles=prod(tile) * recipe.cycles,
+            math_cycles=prod(tile) * atom.cycles,
             shared_lines=(fragment_bytes + stage_bytes) / cost.LINE_BYTES,
             loaded_lines=0,
             requested_lines=0,
             copy_instructions=waves * sum(copies),
             conversions=converting,
-            is_long=recipe.splits or mma.accumulator.size == 8,
+            is_long=atom.splits or mma.accumulator.size == 8,
         ),
         steps_in_flight=stages - 1 if all(direct) else 1,
         resident=max(min(chip.shared_bytes // shared, chip.registers // (threads * registers)), 1),

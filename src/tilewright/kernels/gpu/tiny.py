@@ -10,7 +10,7 @@ from math import gcd
 
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.integers import ceil_div, round_up
-from tilewright.kernels.gpu.grid import size_refusal
+from tilewright.kernels.gpu.scheduler import size_refusal
 from tilewright.kernels.gpu.stacks import Stack, Staged, bring, locate, send
 from tilewright.kernels.instance import Instance
 from tilewright.kernels.operands import Operands, gemm_arguments
@@ -145,7 +145,7 @@ class Tiny(Instance[Gpu]):
         fmas = config.patch[0] * config.patch[1] * (4 if batch.form.accumulator.is_complex else 1)
         words = batch.form.accumulator.part.size // 4  # f64 takes twice as long, both to load and to multiply
         cycles = down * across * batch.k * (fmas + 2 * sum(config.patch)) * words / chip.fma_rate
-        multiplying = ceil_div(batch.batch, chip.units) * cycles / chip.clock
+        multiplying = ceil_div(batch.batch, chip.sms) * cycles / chip.clock
         return max(batch.bytes_moved / chip.bandwidth * 1.1, multiplying) + 2e-6
 
     def schedule(self, problem: Gemm, chip: Gpu, splits: int) -> Schedule:

@@ -33,8 +33,8 @@ class AmdGpu(Gpu):
     def with_units(self, reported: int) -> "AmdGpu":
         """The chip of a card, or of one of its partitions, with as many multiprocessors as HIP reports."""
         units = reported * (2 if self.paired_units else 1)
-        chiplets = min(ceil_div(units * self.chiplets, self.units), self.chiplets)
-        return replace(self, units=units, chiplets=chiplets, bandwidth=self.bandwidth * units / self.units)
+        chiplets = min(ceil_div(units * self.chiplets, self.sms), self.chiplets)
+        return replace(self, sms=units, chiplets=chiplets, bandwidth=self.bandwidth * units / self.sms)
 
 
 _ROWS, _COLUMNS = down(1, 2, 4, 8), across(1, 2, 4, 8)
@@ -75,7 +75,7 @@ _CDNA1 = AmdGpu(
         _mfma("f32_16x16x4f32", f32, 4, 128),
         _mfma("i32_16x16x16i8", i8, 16, 512),
     ),
-    units=120,
+    sms=120,
     shared_bytes=64 << 10,
     registers=131072,
     clock=1.5e9,
@@ -92,7 +92,7 @@ _CDNA2 = replace(
         _mfma("f64_16x16x4f64", f64, 4, 128),
         _mfma("i32_16x16x16i8", i8, 16, 512),
     ),
-    units=110,
+    sms=110,
     clock=1.7e9,
     bandwidth=1.3e12,
     flushes_subnormals=True,
@@ -112,7 +112,7 @@ _CDNA3 = replace(
         _mfma("f32_16x16x32_fp8_fp8", e4m3fnuz, 32, 2048),
         _mfma("f32_16x16x8_xf32", tf32, 8, 512),
     ),
-    units=304,
+    sms=304,
     clock=2.1e9,
     bandwidth=4.0e12,
     chiplets=8,
@@ -126,7 +126,7 @@ _CDNA4 = replace(
         _mfma("f64_16x16x4_f64", f64, 4, 64),
         _mfma("f32_16x16x32_fp8_fp8", e4m3, 32, 2048),
     ),
-    units=256,
+    sms=256,
     shared_bytes=160 << 10,
     clock=2.2e9,
     bandwidth=6.0e12,
@@ -141,7 +141,7 @@ _RDNA3 = AmdGpu(
         _wmma3("f32_16x16x16_bf16", bf16, 256),
         _wmma3("i32_16x16x16_iu8", i8, 256),
     ),
-    units=96,
+    sms=96,
     shared_bytes=64 << 10,
     registers=98304,
     clock=2.3e9,
@@ -158,7 +158,7 @@ _RDNA4 = replace(
         _wmma4("f32_16x16x16_fp8_fp8", e4m3, 1024),
         _wmma4("i32_16x16x16_iu8", i8, 1024),
     ),
-    units=64,
+    sms=64,
     clock=2.5e9,
     bandwidth=0.58e12,
     fp8=(e4m3, e5m2),
@@ -173,14 +173,14 @@ _SMALL_RDNA3 = replace(_RDNA3, registers=65536)
 AMD_RELATIVES = {
     chip.name: chip
     for chip in (
-        replace(_RDNA3, name="gfx1101", units=60, bandwidth=0.55e12),
-        replace(_SMALL_RDNA3, name="gfx1102", units=32, bandwidth=0.26e12),
-        replace(_SMALL_RDNA3, name="gfx1103", units=12, bandwidth=0.08e12),
-        replace(_SMALL_RDNA3, name="gfx1150", units=16, bandwidth=0.1e12),
-        replace(_RDNA3, name="gfx1151", units=40, bandwidth=0.22e12),
-        replace(_SMALL_RDNA3, name="gfx1152", units=8, bandwidth=0.08e12),
-        replace(_SMALL_RDNA3, name="gfx1153", units=4, bandwidth=0.08e12),
-        replace(_RDNA4, name="gfx1200", units=32, bandwidth=0.29e12),
+        replace(_RDNA3, name="gfx1101", sms=60, bandwidth=0.55e12),
+        replace(_SMALL_RDNA3, name="gfx1102", sms=32, bandwidth=0.26e12),
+        replace(_SMALL_RDNA3, name="gfx1103", sms=12, bandwidth=0.08e12),
+        replace(_SMALL_RDNA3, name="gfx1150", sms=16, bandwidth=0.1e12),
+        replace(_RDNA3, name="gfx1151", sms=40, bandwidth=0.22e12),
+        replace(_SMALL_RDNA3, name="gfx1152", sms=8, bandwidth=0.08e12),
+        replace(_SMALL_RDNA3, name="gfx1153", sms=4, bandwidth=0.08e12),
+        replace(_RDNA4, name="gfx1200", sms=32, bandwidth=0.29e12),
     )
 }
 

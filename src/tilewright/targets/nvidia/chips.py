@@ -43,7 +43,7 @@ _AMPERE = Gpu(
     "sm_80",
     wave_size=32,
     instructions=(*_instructions(1024), _AMPERE_F64),
-    units=108,
+    sms=108,
     shared_bytes=163 << 10,
     registers=65536,
     clock=1.4e9,
@@ -60,14 +60,14 @@ _HOPPER = replace(
     name="sm_90",
     # mma.sync reaches five eighths of wgmma's rate. Its fp8 is emulated here, at no more than f16's.
     instructions=(*_instructions(1280), HOPPER_F64),
-    units=132,
+    sms=132,
     shared_bytes=227 << 10,
     clock=1.7e9,
     bandwidth=3.05e12,
     fma_rate=128,
     converts_fp8=True,
     max_cluster=8,
-    complexes=(18, 18, 16, 16, 16, 16, 16, 8, 2, 2, 2, 2),
+    gpcs=(18, 18, 16, 16, 16, 16, 16, 8, 2, 2, 2, 2),
     hopper=True,
 )
 
@@ -76,8 +76,8 @@ NVIDIA_CHIPS = {
     chip.name: chip
     for chip in (
         _AMPERE,
-        replace(_CONSUMER, name="sm_86", units=82, clock=1.7e9, bandwidth=0.85e12),
-        replace(_ADA, units=128, clock=2.5e9, bandwidth=0.9e12),
+        replace(_CONSUMER, name="sm_86", sms=82, clock=1.7e9, bandwidth=0.85e12),
+        replace(_ADA, sms=128, clock=2.5e9, bandwidth=0.9e12),
         _HOPPER,
     )
 }

@@ -44,7 +44,7 @@ class NvidiaDevice(GpuDevice, NvidiaTarget):
         super().__init__(
             replace(
                 chip,
-                units=attribute("MULTIPROCESSOR_COUNT"),
+                sms=attribute("MULTIPROCESSOR_COUNT"),
                 shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
                 bandwidth=peak * _BANDWIDTH_REACHED or chip.bandwidth,
             ),

@@ -19,7 +19,7 @@ class PtxAccumulator(AccumulatorRegisters):
     def __init__(self, k: Builder, types: tuple[DType, DType], blocks: int, width: int) -> None:
         self._k, self._types, self._dtype = k, types, accumulator_for(*types)
         self._each, self._count = width // 2, blocks * width // 2
-        self._sums = [k.variable(k.constant(0, self._dtype)) for _ in range(self._count)]
+        self._sums = [k.variable(each) for each in ptx(k, "", results=[self._dtype] * self._count)]
 
     def issue(self, batch: Sequence[Wgmma], width: int, adds: Value | None) -> None:
         operands = [self._k.constant(0, boolean) if adds is None else adds]

@@ -1,1 +1,1 @@
-"""Families for Hopper's own instructions: TMA fills a ring of stages, and wgmma multiplies straight out of it."""
+"""Families for Hopper's own instructions: TMA fills a pipeline of stages, and wgmma multiplies straight out of it."""

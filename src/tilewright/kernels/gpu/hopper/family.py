@@ -1,22 +1,24 @@
-"""What Hopper's families share: a method for the types, and a supply of factors that TMA can reach."""
+"""What Hopper's families share: a mainloop policy for the types, and factors repacked where TMA cannot reach them."""
 
 from abc import abstractmethod
 from functools import lru_cache
 
 from tilewright.kernels.gpu.hopper.maps import MAX_BATCH_RANK
-from tilewright.kernels.gpu.hopper.method import Method, method_for, method_of
-from tilewright.kernels.gpu.hopper.supply import Planes, Supply
+from tilewright.kernels.gpu.hopper.policy import MainloopPolicy, policy_for, policy_of
+from tilewright.kernels.gpu.hopper.repacking import Factors, Repacking
 from tilewright.kernels.instance import Instance
 from tilewright.problem import Gemm
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Schedule
 
-Factors = tuple[Planes, Planes]
+
+def bytes_moved(problem: Gemm, factors: Factors) -> int:
+    return sum(each.distinct_bytes for each in (*factors[0], *factors[1], problem.out, *problem.inputs))
 
 
 @lru_cache(16)
-def _supply(problem: Gemm, swapped: bool) -> Supply:
-    return Supply(problem, left=int(swapped))
+def _repacking(problem: Gemm, swapped: bool) -> Repacking:
+    return Repacking(problem, left=int(swapped))
 
 
 class HopperInstance(Instance[Gpu]):
@@ -26,7 +28,7 @@ class HopperInstance(Instance[Gpu]):
         """Whether b is the left operand."""
 
     @abstractmethod
-    def tile_refusal(self, problem: Gemm, method: Method) -> str | None: ...
+    def tile_refusal(self, problem: Gemm, policy: MainloopPolicy) -> str | None: ...
 
     @abstractmethod
     def mapped_seconds(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> float: ...
@@ -35,26 +37,26 @@ class HopperInstance(Instance[Gpu]):
     def mapped_schedule(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> Schedule: ...
 
     def refusal(self, problem: Gemm, chip: Gpu) -> str | None:
-        method = method_for(problem.form)
-        if isinstance(method, str):
-            return method
+        policy = policy_for(problem.form)
+        if isinstance(policy, str):
+            return policy
         if problem.k == 0:
             return "there is nothing to multiply"
         if len(problem.batch_shape) > MAX_BATCH_RANK:
             return f"TMA follows at most {MAX_BATCH_RANK} batch dimensions that cannot be merged"
         if problem.is_indirect:
             return "TMA cannot follow a table of addresses"
-        return self.tile_refusal(problem, method) or _supply(problem, self.is_swapped).refusal
+        return self.tile_refusal(problem, policy) or _repacking(problem, self.is_swapped).refusal
 
     def is_batch_invariant(self, problem: Gemm, splits: int) -> bool:
         """wgmma adds up 16 products of 16 bits at a time, exactly as mma.sync does. Integers add in any order."""
-        method = method_of(problem.form)
-        return splits == 1 and not method.promotes and (method.size == 2 or problem.form.accumulator.is_integer)
+        policy = policy_of(problem.form)
+        return splits == 1 and not policy.promotes and (policy.size == 2 or problem.form.accumulator.is_integer)
 
     def seconds(self, problem: Gemm, chip: Gpu, splits: int) -> float:
-        supply = _supply(problem, self.is_swapped)
-        return supply.seconds(chip) + self.mapped_seconds(problem, supply.planes, chip, splits)
+        repacking = _repacking(problem, self.is_swapped)
+        return repacking.seconds(chip) + self.mapped_seconds(problem, repacking.pieces, chip, splits)
 
     def schedule(self, problem: Gemm, chip: Gpu, splits: int) -> Schedule:
-        supply = _supply(problem, self.is_swapped)
-        return supply.schedule(lambda part, factors: self.mapped_schedule(part, factors, chip, splits), chip)
+        repacking = _repacking(problem, self.is_swapped)
+        return repacking.schedule(lambda part, factors: self.mapped_schedule(part, factors, chip, splits), chip)

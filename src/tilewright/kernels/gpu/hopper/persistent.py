@@ -1,40 +1,61 @@
 """Hopper's family for products with many tiles: persistent and warp-specialised."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, lru_cache
 from typing import Literal
 
 from tilewright.builder import Builder
-from tilewright.builder.hopper import WARP, WARPGROUP, WGMMA_M, Mbarriers, Narrowing, hopper_of
+from tilewright.builder.hopper import WARPGROUP, WGMMA_M
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.gpu import cost
-from tilewright.kernels.gpu.grid import size_refusal
-from tilewright.kernels.gpu.hopper import consumer, store
-from tilewright.kernels.gpu.hopper.consumer import Consumer, Pingpong, Scales
-from tilewright.kernels.gpu.hopper.deal import Deal, my_parts
-from tilewright.kernels.gpu.hopper.family import Factors, HopperInstance
-from tilewright.kernels.gpu.hopper.method import Method, method_of
-from tilewright.kernels.gpu.hopper.ring import (
-    BARRIER_BYTES,
-    Side,
-    TensorRing,
-    bytes_moved,
-    ring_arguments,
-    sides_of,
-    stages_in,
-)
+from tilewright.kernels.gpu.hopper import epilogue as store
+from tilewright.kernels.gpu.hopper.epilogue import warp_epilogue
+from tilewright.kernels.gpu.hopper.family import HopperInstance, bytes_moved
+from tilewright.kernels.gpu.hopper.loaders import TmaLoader, loaders_for
+from tilewright.kernels.gpu.hopper.mainloops import Mainloop, mainloop_for
+from tilewright.kernels.gpu.hopper.pipeline import BARRIER_BYTES, Pipeline, Stages, pipeline_arguments, stages_in
+from tilewright.kernels.gpu.hopper.policy import MainloopPolicy, policy_of
+from tilewright.kernels.gpu.hopper.repacking import Factors
+from tilewright.kernels.gpu.hopper.roles import Roles
+from tilewright.kernels.gpu.hopper.scheduler import PersistentGrid, PersistentScheduler
+from tilewright.kernels.gpu.scheduler import size_refusal
+from tilewright.kernels.gpu.tile import edge_arguments
 from tilewright.kernels.operands import Operands, gemm_arguments
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Kernel, Schedule
 
-_WARPS = WARPGROUP // WARP
 _NARROWING = 64  # the span of a kernel's widths, each of which adds to its compile time
 _ENOUGH_STAGES = 8  # to cover the latency of memory
 _DRIFTING = 0.25  # the share of a cluster's reads that no longer come together, after the first wave
 _TILE_OVERHEAD = 32  # in columns: what a tile costs however narrow it is
 _STARVED = 1.1  # times as long, for tiles that wait for L2
 _IN_STEP = 3  # so many neighbours of one pace read a line at nearly the same time
+
+
+def persistent_gemm(
+    k: Builder,
+    form: Form,
+    scheduler: PersistentScheduler,
+    a: TmaLoader,
+    b: TmaLoader,
+    mainloop: Mainloop,
+    roles: Roles,
+    stages: Stages,
+) -> None:
+    """A producer fills the pipeline, tile after tile, while consumer warpgroups multiply and store."""
+    warps = roles.assign(k)
+    pipeline = Pipeline(k, (a, b), stages, warps.reading)
+    pipeline.publish()
+    operands = Operands(k, form)
+    with warps.producer():
+        for tile in scheduler.tiles(operands):
+            pipeline.fill(tile)
+        pipeline.drain()
+    with warps.consumers(), warp_epilogue(form, pipeline.end, warps.warp, roles.consumers, mainloop.shape) as epilogue:
+        for tile in warps.share(scheduler.tiles(operands), pipeline):
+            epilogue.prefetch(warps.part(tile))
+            epilogue.store(warps.part(tile), warps.multiply(mainloop, pipeline, tile))
 
 
 @dataclass(frozen=True)
@@ -71,25 +92,14 @@ class Persistent(HopperInstance):
         """The workgroups down and across that share tiles."""
         return 1 + (self.pair == "m"), 1 + (self.pair == "n")
 
-    @property
-    def consumers(self) -> int:
-        return 3 if self.m == 3 * WGMMA_M else 2
-
-    @property
-    def abreast(self) -> int:
-        """The consumers that share a tile."""
-        return 1 if self.pingpong else self.consumers
+    @cached_property
+    def roles(self) -> Roles:
+        consumers = 3 if self.m == 3 * WGMMA_M else 2
+        return Roles(consumers, self.pingpong, self.m * self.n // (1 if self.pingpong else consumers))
 
     @property
     def consumer_rows(self) -> int:
-        return self.m // self.abreast
-
-    @property
-    def registers(self) -> tuple[int, int]:
-        """For a thread of the producer, and of a consumer."""
-        if self.consumers == 3:
-            return 32, 160
-        return (24, 240) if self.consumer_rows * self.n >= WARPGROUP * 128 else (40, consumer.USUAL_REGISTERS)
+        return self.m // self.roles.cooperating
 
     def widths(self, form: Form) -> range:
         """Those that a launch can choose from. Only plain sums narrow, and only where b has a line for each column.
@@ -97,155 +107,111 @@ class Persistent(HopperInstance):
         Narrowing takes instructions in every step, which would queue behind another consumer's epilogue.
         """
         is_slow_to_compile = self.consumer_rows * self.n > WARPGROUP * 128
-        method, step = method_of(form), 16 if form.accumulator.is_integer or is_slow_to_compile else 8
-        is_plain = method.on_wgmma and not method.promotes and method.parts == form.twins == 1
+        policy, step = policy_of(form), 16 if form.accumulator.is_integer or is_slow_to_compile else 8
+        is_plain = policy.on_wgmma and not policy.promotes and policy.parts == form.products == 1
         is_crowded = self.pingpong and form.has_epilogue
-        narrows = is_plain and not is_crowded and method.is_k_major(form.b.transposed) and self.n % _NARROWING == 0
+        narrows = is_plain and not is_crowded and policy.is_k_major(form.b.transposed) and self.n % _NARROWING == 0
         return range(self.n, max(self.n - _NARROWING, 8) if narrows else self.n - 1, -step)
 
-    def sides(self, form: Form, width: int) -> tuple[Side, Side]:
-        return sides_of(form, (self.m, width), self.parts[::-1])
+    def loaders(self, form: Form, width: int) -> tuple[TmaLoader, TmaLoader]:
+        return loaders_for(form, (self.m, width), self.parts[::-1])
 
-    def room(self, shared_bytes: int) -> int:
-        """For the ring."""
-        return shared_bytes - BARRIER_BYTES
+    def mainloop(self, form: Form) -> Mainloop:
+        return mainloop_for(policy_of(form), self.consumer_rows, self.n, self.widths(form))
 
-    @property
-    def buffer_bytes(self) -> int:
-        """Through which results leave. They are the end of the ring's room."""
-        return self.consumers * _WARPS * store.WARP_BYTES
-
-    def stages(self, deal: Deal, form: Form, chip: Gpu) -> tuple[int, bool]:
-        """And whether they reach into the buffers, as they may if no tile follows. That costs a barrier."""
-        sides, room = self.sides(form, deal.width), self.room(chip.shared_bytes)
-        beside = stages_in(room - self.buffer_bytes, sides)
-        stages = stages_in(room, sides) if deal.waves == 1 and beside < _ENOUGH_STAGES else beside
+    def stages(self, grid: PersistentGrid, form: Form, chip: Gpu) -> tuple[int, bool]:
+        """And whether they reach into the epilogue's buffers, as they may if no tile follows. That costs a barrier."""
+        loaders, room = self.loaders(form, grid.width), chip.shared_bytes - BARRIER_BYTES
+        beside = stages_in(room - store.buffer_bytes(self.roles.consumers), loaders)
+        stages = stages_in(room, loaders) if grid.waves == 1 and beside < _ENOUGH_STAGES else beside
         return stages, stages > beside
 
-    def deal(self, problem: Gemm, chip: Gpu) -> Deal:
+    def grid(self, problem: Gemm, chip: Gpu) -> PersistentGrid:
         """At the width that best fills the waves, with few columns over, and that L2 can keep up with."""
 
-        def effort(deal: Deal) -> float:
-            waiting = _STARVED if deal.starves(chip) else 1
-            return (deal.waves + deal.tiles / deal.slots) * (deal.width + _TILE_OVERHEAD) * waiting
+        def effort(grid: PersistentGrid) -> float:
+            waiting = _STARVED if grid.starves(chip) else 1
+            return (grid.waves + grid.tiles / grid.slots) * (grid.width + _TILE_OVERHEAD) * waiting
 
-        deals = (Deal.of(problem, chip, (self.m, width), self.parts) for width in self.widths(problem.form))
-        return min(deals, key=effort)
+        grids = (PersistentGrid.of(problem, chip, (self.m, width), self.parts) for width in self.widths(problem.form))
+        return min(grids, key=effort)
 
     def is_lopsided(self, problem: Gemm) -> bool:
         """Whether a consumer sits out the lowest tiles, which then run ahead of the other readers of b."""
-        rows = problem.m * method_of(problem.form).parts
+        rows = problem.m * policy_of(problem.form).parts
         return problem.m < problem.n and -rows % self.m >= self.consumer_rows
 
-    def tile_refusal(self, problem: Gemm, method: Method) -> str | None:
+    def tile_refusal(self, problem: Gemm, policy: MainloopPolicy) -> str | None:
         problem = self.oriented(problem)
-        if not method.on_wgmma and (self.pair or self.pingpong):
+        if not policy.on_wgmma and (self.pair or self.pingpong):
             return "f64 is too slow to gain from shared loads or from taking turns"
-        if problem.form.twins > 1 and (self.swapped or self.n % 128):
+        if problem.form.products > 1 and (self.swapped or self.n % 128):
             return "its columns cannot be shared out between two products"
-        if method.splits_late and self.pair == "m":
+        if policy.splits_late and self.pair == "m":
             return "workgroups that split their own rows would keep each other waiting"
-        registers = self.registers[1]
+        registers = self.roles.registers[1]
         return (
-            consumer.refusal(method, self.consumer_rows, self.n, problem.form.b.transposed, registers)
+            self.mainloop(problem.form).refusal(problem.form.b.transposed, registers)
             or store.refusal(problem, self.consumer_rows, self.n, registers)
-            or size_refusal(problem, self.m // method.parts, self.widths(problem.form)[-1] // method.parts)
+            or size_refusal(problem, self.m // policy.parts, self.widths(problem.form)[-1] // policy.parts)
         )
 
     def mapped_seconds(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> float:
         problem, factors = self.oriented(problem), factors[::-1] if self.swapped else factors
-        form, method, deal = problem.form, method_of(problem.form), self.deal(problem, chip)
-        seating, steps, parts = deal.seating(chip), ceil_div(problem.k, method.depth), deal.tiles * deal.size
-        step = consumer.step_cost(self.sides(form, deal.width), factors, self.consumer_rows, self.abreast)
-        rows, columns = self.m // method.parts, deal.width // (method.parts * form.twins)
+        form, policy, grid = problem.form, policy_of(problem.form), self.grid(problem, chip)
+        raster, steps, parts = grid.raster(chip), ceil_div(problem.k, policy.depth), grid.tiles * grid.size
+        step = self.mainloop(form).step_cost(self.loaders(form, grid.width), factors, self.roles.cooperating)
+        rows, columns = self.m // policy.parts, grid.width // (policy.parts * form.products)
         in_step, adrift = (
             cost.reread(problem, rows * down * self.parts[0], columns * across * self.parts[1])
-            for down, across in (seating.block, (1, 1))
+            for down, across in (raster.block, (1, 1))
         )
-        wanted = problem.batch * round_up(problem.m, rows // self.abreast) / rows * ceil_div(problem.n, columns)
-        l2_lines = parts * steps * step.requested_lines / chip.units
+        wanted = (
+            problem.batch * round_up(problem.m, rows // self.roles.cooperating) / rows * ceil_div(problem.n, columns)
+        )
+        l2_lines = parts * steps * step.requested_lines / chip.sms
         work = cost.Work(
             step,
             steps,
-            tiles=deal.waves,
-            rounds=deal.waves,
-            steps_in_flight=self.stages(deal, form, chip)[0] - 1,
+            tiles=grid.waves,
+            rounds=grid.waves,
+            steps_in_flight=self.stages(grid, form, chip)[0] - 1,
             l2_lines=l2_lines,
-            merged_lines=l2_lines * seating.merging,
+            merged_lines=l2_lines * raster.merging,
             memory_bytes=bytes_moved(problem, factors),
-            reread=in_step + (adrift - in_step) * _DRIFTING * (deal.waves > 1),
-            units_used=parts / (deal.waves * chip.units),
+            reread=in_step + (adrift - in_step) * _DRIFTING * (grid.waves > 1),
+            sms_used=parts / (grid.waves * chip.sms),
             working=wanted / parts,
             store_lines=store.effort(problem, rows, columns) * (cost.ALONE if self.pingpong else 1),
-            stores_hidden=(deal.waves - 1) * self.pingpong,
-            cluster=deal.size > 1,
-            starved=deal.size * deal.starves(chip),
+            stores_hidden=(grid.waves - 1) * self.pingpong,
+            cluster=grid.size > 1,
+            starved=grid.size * grid.starves(chip),
         )
-        rates = cost.ONE_WAVE if deal.waves == 1 else cost.PERSISTENT
+        rates = cost.ONE_WAVE if grid.waves == 1 else cost.PERSISTENT
         return cost.sustained(cost.seconds(work, rates, chip), work, chip)
 
     def mapped_schedule(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> Schedule:
         problem, factors = self.oriented(problem), factors[::-1] if self.swapped else factors
-        form, deal, (rows, columns) = problem.form.unaligned, self.deal(problem, chip), store.grain(problem)
-        stages, in_buffers = self.stages(deal, form, chip)
-        grains, readers = (rows, self.n if form.b.scale else columns), 1 if self.is_lopsided(problem) else _IN_STEP
+        form, grid, (rows, columns) = problem.form.unaligned, self.grid(problem, chip), store.grain(problem)
+        (a, b), (stages, in_buffers) = self.loaders(form, grid.width), self.stages(grid, form, chip)
+        grain = rows, self.mainloop(form).grain(form.b) or columns
         arguments = {
             **gemm_arguments(problem),
-            **ring_arguments(self.sides(form, deal.width), factors, grains, stages, readers),
-            **store.store_arguments(problem.out, deal.width // form.twins),
-            "ring_in_buffers": int(in_buffers),
+            **edge_arguments(problem, (a.results, b.results), grain),
+            **pipeline_arguments((a, b), factors, stages, readers=1 if self.is_lopsided(problem) else _IN_STEP),
+            **store.store_arguments(problem.out, b.results),
+            "stages_in_buffers": int(in_buffers),
         }
-        kernel = Kernel(persistent_gemm, (form, self), (self.consumers + 1) * WARPGROUP)
-        return deal.schedule(kernel, arguments, chip)
+        return grid.schedule(_kernel(self, form, chip.shared_bytes), arguments, chip)
 
 
-def persistent_gemm(k: Builder, form: Form, tile: Persistent) -> None:
-    """One thread loads tile after tile into the ring; warpgroups multiply them and store the results."""
-    hopper, method, widths, (a, b) = hopper_of(k), method_of(form), tile.widths(form), tile.sides(form, tile.n)
-    calls, room = Mbarriers.allocate(k, "turns", 2 * tile.pingpong, _WARPS), tile.room(k.machine.shared_bytes)
-    ring = TensorRing(k, (a, b), room, stages_in(room, tile.sides(form, widths[-1])), tile.abreast * _WARPS)
-    with k.when(k.thread == 0):
-        ring.initialise()
-        calls.initialise()
-    hopper.publish_mbarriers(k) if tile.pair else k.barrier()
-    warp, consumer_warps, operands = hopper.uniform(k.wave), tile.consumers * _WARPS, Operands(k, form)
-    steps = k.ceil_div(operands.k, method.depth)
-    narrowing = Narrowing(widths, (tile.n - k.argument("width")) // -widths.step) if len(widths) > 1 else None
-    width = k.argument("width") if narrowing else b.width
-
-    def produce() -> None:
-        hopper.keep_registers(k, tile.registers[0], more=False)
-        with k.when(warp == consumer_warps), k.when(hopper.elect_one(k)):
-            for product, row, column in my_parts(operands, (tile.m, width), tile.parts):
-                sources = [(product.a, a.start(row)), (product.b, b.start(column))]
-                ring.produce(sources, product.batch, k.index(0), steps)
-            ring.await_readers()
-
-    def consume() -> None:
-        hopper.keep_registers(k, tile.registers[1], more=True)
-        me = warp // _WARPS
-        first_row, first, every = (0, me, 2) if tile.pingpong else (me * tile.consumer_rows, 0, 1)
-        sums = Consumer(ring, first_row, tile.consumer_rows, narrowing)
-        buffers = ring.memory + (room - tile.buffer_bytes) + warp * store.WARP_BYTES
-        results = store.warp_store(k, form.out, buffers, tile.consumer_rows * tile.n)
-        multiply = Pingpong(sums, ring, calls, me, steps).multiply if tile.pingpong else partial(sums.multiply, steps)
-        k.machine.await_earlier_kernels(k)
-        for product, row, column in my_parts(operands, (tile.m, width), tile.parts, first, every):
-            top, left = a.start(row) + first_row, b.start(column)
-            corner, bottom = (top + warp % _WARPS * store.ROWS, left), top + tile.consumer_rows
-            scales = Scales(product.a, product.m, corner[0]), Scales(product.b.transposed, product.n, left)
-            store.prefetch_inputs(product, corner, tile.consumer_rows, b.width)
-            # Past an edge it sits the tile out: at the power limit, sums that nobody wants cost time.
-            has_rows = k.maximum(top, row) < k.minimum(bottom, product.m * method.parts)
-            is_wanted = has_rows & (column < product.n * method.parts)
-            blocks = multiply(scales, wanted=is_wanted)
-            with k.when(k.argument("ring_in_buffers") != 0):
-                hopper.named_barrier(k, 1, tile.abreast * WARPGROUP)
-            with k.when(is_wanted):
-                results.store(product, blocks, corner, (row, column), width)
-        results.close()
-
-    k.branch(warp >= consumer_warps, produce, consume)
+@lru_cache(256)
+def _kernel(instance: Persistent, form: Form, shared_bytes: int) -> Kernel:
+    (a, b), widths, room = instance.loaders(form, instance.n), instance.widths(form), shared_bytes - BARRIER_BYTES
+    scheduler = PersistentScheduler((a.results, b.results), instance.parts, a.policy.depth, narrows=len(widths) > 1)
+    stages, roles = Stages(room, stages_in(room, instance.loaders(form, widths[-1]))), instance.roles
+    facts = form, scheduler, a, b, instance.mainloop(form), roles, stages
+    return Kernel(persistent_gemm, facts, (roles.consumers + 1) * WARPGROUP)
 
 
 # Pairs are few, since neighbours' reads merge without them. They pay at the power limit, and on rows off cache lines.

@@ -8,38 +8,67 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import ceil
 from operator import itemgetter
-from typing import TypeVar
 
 from tilewright.arrays.dtypes import f32
 from tilewright.builder import Builder
 from tilewright.builder.fragments import VECTOR_BYTES
-from tilewright.builder.hopper import WARP, WARPGROUP, WGMMA_M, hopper_of
+from tilewright.builder.hopper import WARP, WARPS, WGMMA_M, hopper_of
 from tilewright.kernels.gpu import cost
-from tilewright.kernels.gpu.grid import Assignment, Grid, size_refusal
-from tilewright.kernels.gpu.hopper import consumer
-from tilewright.kernels.gpu.hopper.consumer import Consumer, Scales
-from tilewright.kernels.gpu.hopper.family import Factors, HopperInstance
-from tilewright.kernels.gpu.hopper.method import Method, method_of
-from tilewright.kernels.gpu.hopper.rendezvous import SharedOutSums
-from tilewright.kernels.gpu.hopper.ring import (
-    BARRIER_BYTES,
-    Side,
-    TensorRing,
-    bytes_moved,
-    ring_arguments,
-    sides_of,
-    stages_in,
-)
+from tilewright.kernels.gpu.hopper.family import HopperInstance, bytes_moved
+from tilewright.kernels.gpu.hopper.fix_up import CooperativeFixUp
+from tilewright.kernels.gpu.hopper.loaders import TmaLoader, loaders_for
+from tilewright.kernels.gpu.hopper.mainloops import Mainloop, mainloop_for
+from tilewright.kernels.gpu.hopper.pipeline import BARRIER_BYTES, Pipeline, Stages, pipeline_arguments, stages_in
+from tilewright.kernels.gpu.hopper.policy import MainloopPolicy, policy_of
+from tilewright.kernels.gpu.hopper.repacking import Factors
+from tilewright.kernels.gpu.scheduler import Grid, SplitKScheduler, size_refusal
+from tilewright.kernels.gpu.tile import edge_arguments
 from tilewright.kernels.operands import Operands
+from tilewright.matrix import Access
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Kernel, Schedule
 from tilewright.targets.nvidia.chips import ACCUMULATOR_16X8
 
-T = TypeVar("T")
-
-_QUEUE_SECONDS = 2.2e-6  # of memory's work, which the rings together ask for ahead
+_QUEUE_SECONDS = 2.2e-6  # of memory's work, which the pipelines together ask for ahead
 _FEWEST_STAGES = 5  # that keep wgmma fed
+
+
+def sliced_gemm(
+    k: Builder,
+    form: Form,
+    left: TmaLoader,
+    right: TmaLoader,
+    mainloop: Mainloop,
+    stages: Stages,
+    resident: int,
+    loads: int,
+) -> None:
+    """One thread loads the slice; warpgroups multiply it; then all add up the slices and store."""
+    hopper, consumer_warps, is_swapped = hopper_of(k), k.threads // WARP - 1, left.factor == 1
+    a, b = (right, left) if is_swapped else (left, right)
+    k.resident_groups = resident
+    pipeline = Pipeline(k, (left, right), stages, consumer_warps)
+    epilogue = CooperativeFixUp(k, form, a.outer, b.outer)  # lies over the stages
+    scheduler, warp = SplitKScheduler(k, (a.results, b.results)), hopper.uniform(k.wave)
+    pipeline.publish()
+    tile = scheduler.tile(Operands(k, form), mainloop.policy.depth).moved_back()
+    producer, consumers = k.fork(warp == consumer_warps)
+    with producer:
+        with k.when(hopper.elect_one(k)):
+            pipeline.fill(tile)
+        hopper.sync_warp(k)
+        hopper.named_barrier(k, 0, k.threads)
+    with consumers:
+        (sums,) = mainloop.run(pipeline, tile, warp // WARPS * WGMMA_M)
+        hopper.named_barrier(k, 0, k.threads)  # all have finished with the stages
+        if is_swapped:
+            epilogue.deposit(ACCUMULATOR_16X8.transposed, {(8 * i, 0): x for i, x in enumerate(sums)}, 0, warp * 16)
+        else:
+            epilogue.deposit(ACCUMULATOR_16X8, {(0, 8 * i): x for i, x in enumerate(sums)}, warp * 16, 0)
+    k.machine.await_earlier_kernels(k)
+    epilogue.skip_to_owned(tile)
+    epilogue.finish(tile.operands, scheduler, tile.owned[0], scheduler.number, loads)
 
 
 @dataclass(frozen=True)
@@ -72,43 +101,38 @@ class Sliced(HopperInstance):
         return self.m <= self.n
 
     @property
-    def consumer_warps(self) -> int:
-        return max(self.m, self.n) // WGMMA_M * (WARPGROUP // WARP)
-
-    @property
     def threads(self) -> int:
-        return (self.consumer_warps + 1) * WARP
+        return (max(self.m, self.n) // WGMMA_M * WARPS + 1) * WARP
 
-    def as_operands(self, of_a: T, of_b: T) -> tuple[T, T]:
-        """In the order of wgmma's operands."""
-        return (of_b, of_a) if self.is_swapped else (of_a, of_b)
+    def loaders(self, form: Form) -> tuple[TmaLoader, TmaLoader]:
+        return loaders_for(form, (self.m, self.n), left=int(self.is_swapped))
 
-    def sides(self, form: Form) -> tuple[Side, Side]:
-        return sides_of(form, (self.m, self.n), left=int(self.is_swapped))
+    def mainloop(self, form: Form) -> Mainloop:
+        return mainloop_for(policy_of(form), WGMMA_M, min(self.m, self.n))
 
-    def room(self, shared_bytes: int) -> int:
-        """For the ring. The driver keeps as much as the barriers take for each workgroup."""
-        return shared_bytes // self.resident - 2 * BARRIER_BYTES
+    def stages(self, form: Form, shared_bytes: int) -> Stages:
+        """The driver keeps as much as the barriers take for each workgroup."""
+        room = shared_bytes // self.resident - 2 * BARRIER_BYTES
+        return Stages(room, stages_in(room, self.loaders(form)))
 
-    def stages(self, form: Form, shared_bytes: int) -> int:
-        return stages_in(self.room(shared_bytes), self.sides(form))
+    def _right(self, form: Form) -> Access:
+        return form.a if self.is_swapped else form.b.transposed
 
-    def tile_refusal(self, problem: Gemm, method: Method) -> str | None:
-        if method.parts > 1:
+    def tile_refusal(self, problem: Gemm, policy: MainloopPolicy) -> str | None:
+        if policy.parts > 1:
             return "it sums real numbers"
-        if problem.form.twins > 1 and not (self.is_swapped and self.n >= 128):
+        if problem.form.products > 1 and not (self.is_swapped and self.n >= 128):
             return "its columns cannot be shared out between two products"
         if self.threads * VECTOR_BYTES % (self.n * problem.form.accumulator.size):
             return "its threads cannot share out rows of so many f64 sums"
-        if self.m > 128 and (method.promotes or not method.on_wgmma):
+        if self.m > 128 and (policy.promotes or not policy.on_wgmma):
             return "so many warpgroups have registers for plain sums alone"
-        if method.splits_late and min(self.m, self.n) > 96:
+        if policy.splits_late and min(self.m, self.n) > 96:
             return "it has no registers to split its rows in"
-        _, right = self.as_operands(problem.form.a, problem.form.b.transposed)
-        return consumer.refusal(method, WGMMA_M, min(self.m, self.n), right) or size_refusal(problem, self.m, self.n)
+        return self.mainloop(problem.form).refusal(self._right(problem.form)) or size_refusal(problem, self.m, self.n)
 
     def _grid(self, problem: Gemm, chip: Gpu, splits: int = 1) -> Grid:
-        return Grid.of(problem, chip, (self.m, self.n, method_of(problem.form).depth), splits)
+        return Grid.of(problem, chip, (self.m, self.n, policy_of(problem.form).depth), splits)
 
     def split_choices(self, problem: Gemm, chip: Gpu) -> list[int]:
         return self._grid(problem, chip).split_choices(self.resident)
@@ -129,18 +153,21 @@ class Sliced(HopperInstance):
         return self._best_grid(problem, factors, chip, splits)[0]
 
     def mapped_schedule(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> Schedule:
-        form = problem.form.unaligned
-        kernel = Kernel(sliced_gemm, (form, self), self.threads)
-        grains = (self.m, self.n) if form.is_scaled else (8, 8)
-        _, grid = self._best_grid(problem, factors, chip, splits)
-        stages = self._stages_used(grid)
-        return grid.schedule(kernel, ring_arguments(self.sides(form), factors, grains, stages, readers=2))
+        form, (_, grid) = problem.form.unaligned, self._best_grid(problem, factors, chip, splits)
+        (left, right), mainloop = self.loaders(form), self.mainloop(form)
+        facts = form, left, right, mainloop, self.stages(form, chip.shared_bytes), self.resident, self.loads
+        fine = mainloop.grain(self._right(form)) or 8
+        shape, grain = ((right.results, left.results), (fine, 8)) if self.is_swapped else ((self.m, self.n), (8, fine))
+        arguments = pipeline_arguments((left, right), factors, self._stages_used(grid), readers=2)
+        return grid.schedule(
+            Kernel(sliced_gemm, facts, self.threads), arguments | edge_arguments(problem, shape, grain)
+        )
 
     def _stages_used(self, grid: Grid) -> int:
-        """Reads beyond what keeps memory busy only queue up, and then some units starve and finish late."""
+        """Reads beyond what keeps memory busy only queue up, and then some SMs starve and finish late."""
         problem, chip = grid.problem, grid.chip
-        stages = self.stages(problem.form, chip.shared_bytes)
-        if self.resident > 1 or grid.groups > chip.units:
+        stages = self.stages(problem.form, chip.shared_bytes).most
+        if self.resident > 1 or grid.groups > chip.sms:
             return stages
         step_seconds = (problem.a.distinct_bytes + problem.b.distinct_bytes) / grid.steps / chip.bandwidth
         return min(stages, max(ceil(_QUEUE_SECONDS / step_seconds), _FEWEST_STAGES))
@@ -149,50 +176,9 @@ class Sliced(HopperInstance):
 @lru_cache(1)
 def _whatever_the_split(tile: Sliced, problem: Gemm, factors: Factors, shared_bytes: int) -> tuple[cost.Step, int, int]:
     """A step's cost, the stages, and the bytes that move. A dozen splits are weighed in a row."""
-    sides, consumers = tile.as_operands(*tile.sides(problem.form)), max(tile.m, tile.n) // WGMMA_M
-    step = consumer.step_cost(sides, tile.as_operands(*factors), WGMMA_M, consumers)
-    return step, tile.stages(problem.form, shared_bytes), bytes_moved(problem, factors)
-
-
-def sliced_gemm(k: Builder, form: Form, tile: Sliced) -> None:
-    """One thread loads the slice; warpgroups multiply it; then all add up the slices and store."""
-    k.resident_groups = tile.resident
-    hopper, method, (a, b) = hopper_of(k), method_of(form), tile.sides(form)
-    room, stages = tile.room(k.machine.shared_bytes), tile.stages(form, k.machine.shared_bytes)
-    ring = TensorRing(k, tile.as_operands(a, b), room, stages, tile.consumer_warps)
-    staged = SharedOutSums(k, form, tile.m, tile.n)  # lies over the ring
-    with k.when(k.thread == 0):
-        ring.initialise()
-    work, warp = Assignment(k, tile.m, b.width), hopper.uniform(k.wave)
-    k.barrier()
-    operands = Operands(k, form).product(work.product)
-    first, steps = work.steps(operands.k, method.depth)
-    row, column = a.start(work.row), b.start(work.column)
-
-    def produce() -> None:
-        sources = tile.as_operands((operands.a, row), (operands.b, column))
-        with k.when(hopper.elect_one(k)):
-            ring.produce(sources, operands.batch, first, steps)
-        hopper.sync_warp(k)
-        hopper.named_barrier(k, 0, k.threads)
-
-    def consume() -> None:
-        if form.is_scaled:
-            k.machine.await_earlier_kernels(k)
-        down, across = tile.as_operands(warp * 16, k.index(0))
-        scales = tile.as_operands(
-            Scales(operands.a, operands.m, row + down, first * method.depth),
-            Scales(operands.b.transposed, operands.n, column + across, first * method.depth),
-        )
-        (fragments,) = Consumer(ring, warp // 4 * WGMMA_M, WGMMA_M).multiply(steps, scales)
-        hopper.named_barrier(k, 0, k.threads)  # with the producer's: all have finished with the ring
-        layout = ACCUMULATOR_16X8.transposed if tile.is_swapped else ACCUMULATOR_16X8
-        staged.deposit(layout, {tile.as_operands(0, 8 * i): each for i, each in enumerate(fragments)}, down, across)
-
-    k.branch(warp == tile.consumer_warps, produce, consume)
-    k.machine.await_earlier_kernels(k)
-    staged.skip(work.row - row, work.column - column)
-    staged.finish(operands, work, work.row, work.tile, tile.loads)
+    form = problem.form
+    step = tile.mainloop(form).step_cost(tile.loaders(form), factors, max(tile.m, tile.n) // WGMMA_M)
+    return step, tile.stages(form, shared_bytes).most, bytes_moved(problem, factors)
 
 
 INSTANCES = (

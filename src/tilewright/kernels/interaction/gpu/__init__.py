@@ -11,8 +11,8 @@ from typing import TypeVar
 from tilewright.arrays.dtypes import bf16, f32, f64
 from tilewright.builder.fragments import fma_instruction
 from tilewright.integers import ceil_div, next_power_of_two, round_up
-from tilewright.kernels.gpu.grid import MAX_SIZE
-from tilewright.kernels.gpu.recipe import Recipe
+from tilewright.kernels.gpu.atom import MmaAtom
+from tilewright.kernels.gpu.scheduler import MAX_SIZE
 from tilewright.kernels.interaction.gpu.backward import GpuBackward, interaction_backward
 from tilewright.kernels.interaction.gpu.forward import GpuForward, interaction
 from tilewright.kernels.interaction.gpu.wave_group import WorkgroupLayout
@@ -33,15 +33,15 @@ _Cut = TypeVar("_Cut", GpuForward, GpuBackward)
 
 @dataclass(frozen=True)
 class Fragments(InteractionInstance[Gpu]):
-    def _recipe(self, form: InteractionForm, chip: Gpu, is_backward: bool) -> Recipe:
+    def _atom(self, form: InteractionForm, chip: Gpu, is_backward: bool) -> MmaAtom:
         wide = chip.instruction_for(f64)
         if form.dtype is f32 and is_backward and wide and chip.hopper:
-            return Recipe(wide, f64)  # each fragment meets few others, so splitting it would cost more than it saves
+            return MmaAtom(wide, f64)  # each fragment meets few others, so splitting it would cost more than it saves
         if form.dtype is f32 and chip.splits_f32 and (on_pieces := chip.instruction_for(bf16)):
-            return Recipe(on_pieces, f32, on_pieces.k, splits=True)
+            return MmaAtom(on_pieces, f32, on_pieces.k, splits=True)
         plain = fma_instruction(form.accumulator, chip.wave_size, 4, chip.fma_rate)
         operand = form.accumulator if chip.flushes_subnormals else form.dtype
-        return Recipe(chip.instruction_for(operand) or plain, operand)
+        return MmaAtom(chip.instruction_for(operand) or plain, operand)
 
     def refusal(self, problem: Interaction, chip: Gpu) -> str | None:
         if problem.batch * self._cut(problem, chip).places > MAX_SIZE:
@@ -51,9 +51,9 @@ class Fragments(InteractionInstance[Gpu]):
     def seconds(self, problem: Interaction, chip: Gpu) -> float:
         cut = self._cut(problem, chip)
         loaded, products = cut.work
-        each = cut.form.dtype.size / _SHARED_RATE + _SPLIT_CYCLES * cut.recipe.splits
-        cycles = problem.batch * (loaded * each + products * cut.recipe.cycles)
-        shorter, longer = sorted((cycles / (chip.units * chip.clock), problem.bytes_moved / chip.bandwidth))
+        each = cut.form.dtype.size / _SHARED_RATE + _SPLIT_CYCLES * cut.atom.splits
+        cycles = problem.batch * (loaded * each + products * cut.atom.cycles)
+        shorter, longer = sorted((cycles / (chip.sms * chip.clock), problem.bytes_moved / chip.bandwidth))
         return longer + 0.1 * shorter + 2e-6
 
     def launch(self, problem: Interaction, chip: Gpu) -> Launch:
@@ -69,7 +69,7 @@ class Fragments(InteractionInstance[Gpu]):
     def _cut(self, problem: Interaction, chip: Gpu) -> GpuForward | GpuBackward:
         form = problem.form(aligned=True)
         return (self._backward if problem.is_backward else self._forward)(
-            form, self._recipe(form, chip, problem.is_backward)
+            form, self._atom(form, chip, problem.is_backward)
         )
 
     def _side(self, form: InteractionForm, multiple: int, *, stretches: bool) -> int:
@@ -77,24 +77,24 @@ class Fragments(InteractionInstance[Gpu]):
         whole = round_up(form.features, multiple)
         return whole if whole <= (_LONGEST_SIDE if stretches and self.tile > 16 else self.tile) else self.tile
 
-    def _forward(self, form: InteractionForm, recipe: Recipe) -> GpuForward:
-        mma = recipe.instruction
+    def _forward(self, form: InteractionForm, atom: MmaAtom) -> GpuForward:
+        mma = atom.instruction
         side = self._side(form, max(mma.m, mma.n), stretches=form.dtype is not f64)
         blocks = ceil_div(form.features, side)
         if blocks > _MOST_BLOCKS or form.pairs.count * form.dtype.size > _SAMPLE_BYTES:
             # Several panels stay resident, with registers for their sums and for the next part's addresses.
             blocks = _MOST_BLOCKS if side <= 16 else 3 if form.dtype.is_narrow else 2
-        return _deepest(lambda depth: GpuForward(form, recipe, side, blocks, depth), max(form.dim, 1), max(mma.k, 8))
+        return _deepest(lambda depth: GpuForward(form, atom, side, blocks, depth), max(form.dim, 1), max(mma.k, 8))
 
-    def _backward(self, form: InteractionForm, recipe: Recipe) -> GpuBackward:
-        mma, dim, waves = recipe.instruction, max(form.dim, 1), 4 if form.dtype.size == 8 else 8
+    def _backward(self, form: InteractionForm, atom: MmaAtom) -> GpuBackward:
+        mma, dim, waves = atom.instruction, max(form.dim, 1), 4 if form.dtype.size == 8 else 8
         rows = self._side(form, mma.m, stretches=form.dtype.is_narrow)
         block = rows, min(self.tile if rows <= self.tile else self.tile // 2, round_up(dim, mma.n))
         down = min(ceil_div(form.features, block[0]), _MOST_BLOCKS)
         across = ceil_div(dim, block[1])
         blocks = down, ceil_div(across, ceil_div(across, waves // down))  # in strips of one width
         features = max(form.features, down * block[0])  # a square S is spread in one pass
-        return _deepest(lambda depth: GpuBackward(form, recipe, block, blocks, depth), features, mma.k)
+        return _deepest(lambda depth: GpuBackward(form, atom, block, blocks, depth), features, mma.k)
 
 
 def _deepest(cut: Callable[[int], _Cut], size: int, multiple: int) -> _Cut:

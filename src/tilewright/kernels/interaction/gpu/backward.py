@@ -7,7 +7,7 @@ from tilewright.builder import Builder, Value
 from tilewright.builder.fragments import VECTOR_BYTES, Place
 from tilewright.builder.shared_matrix import SharedMatrix, best_pitch
 from tilewright.integers import ceil_div, round_up
-from tilewright.kernels.gpu.recipe import Recipe
+from tilewright.kernels.gpu.atom import MmaAtom
 from tilewright.kernels.interaction.gpu.wave_group import WaveGroup, WorkgroupLayout, steps
 from tilewright.kernels.interaction.gpu.wave_tile import WaveTile
 from tilewright.kernels.interaction.problem import InteractionForm
@@ -18,7 +18,7 @@ _GRADIENT_BYTES = 64  # that a work-item has in flight
 @dataclass(frozen=True)
 class GpuBackward:
     form: InteractionForm
-    recipe: Recipe
+    atom: MmaAtom
     block: Place  # of a wave
     blocks: Place  # down and across a panel of the result
     depth: int  # features in shared memory at one time
@@ -48,7 +48,7 @@ class GpuBackward:
     @property
     def pitches(self) -> tuple[int, int, int]:
         """Of S, X and their product."""
-        mma, dtype, columns = self.recipe.instruction, self.form.dtype, self.panel[1]
+        mma, dtype, columns = self.atom.instruction, self.form.dtype, self.panel[1]
         return (
             best_pitch(mma.a, dtype, self.depth),
             best_pitch(mma.b, dtype, columns),
@@ -64,7 +64,7 @@ class GpuBackward:
 
 def interaction_backward(k: Builder, cut: GpuBackward, layout: WorkgroupLayout) -> None:
     form, (rows, columns) = cut.form, cut.panel
-    waves, block = WaveGroup(k, form, layout), WaveTile(k, cut.recipe, cut.block)
+    waves, block = WaveGroup(k, form, layout), WaveTile(k, cut.atom, cut.block)
     band, strip = divmod(waves.place, cut.strips)
     down, across = divmod(waves.wave, cut.blocks[1])
     top, left, row, column = band * rows, strip * columns, down * cut.block[0], across * cut.block[1]

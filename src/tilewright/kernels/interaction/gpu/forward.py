@@ -12,7 +12,7 @@ from tilewright.builder import Builder, Value
 from tilewright.builder.fragments import VECTOR_BYTES
 from tilewright.builder.shared_matrix import best_pitch
 from tilewright.integers import ceil_div, round_up
-from tilewright.kernels.gpu.recipe import Recipe
+from tilewright.kernels.gpu.atom import MmaAtom
 from tilewright.kernels.interaction.gpu.wave_group import WaveGroup, WorkgroupLayout, steps
 from tilewright.kernels.interaction.gpu.wave_tile import WaveTile
 from tilewright.kernels.interaction.problem import InteractionForm
@@ -21,7 +21,7 @@ from tilewright.kernels.interaction.problem import InteractionForm
 @dataclass(frozen=True)
 class GpuForward:
     form: InteractionForm
-    recipe: Recipe
+    atom: MmaAtom
     side: int  # of a wave's block
     blocks: int  # along the side of a panel
     depth: int  # of the features in shared memory at one time
@@ -49,11 +49,11 @@ class GpuForward:
         blocks, depth = ceil_div(self.form.features, self.side), round_up(self.form.dim, self.depth)
         if self.panels > 1:
             return blocks * (blocks + 1) * self.side * depth, blocks * (blocks + 1) // 2 * self.side**2 * depth
-        return blocks**2 * self.side * depth, self.span * (self.span + self.recipe.instruction.m) // 2 * depth
+        return blocks**2 * self.side * depth, self.span * (self.span + self.atom.instruction.m) // 2 * depth
 
     @property
     def pitch(self) -> int:
-        return best_pitch(self.recipe.instruction.a, self.form.dtype, self.depth)
+        return best_pitch(self.atom.instruction.a, self.form.dtype, self.depth)
 
     @property
     def square_pitch(self) -> int:
@@ -68,7 +68,7 @@ class GpuForward:
 
 def interaction(k: Builder, cut: GpuForward, layout: WorkgroupLayout) -> None:
     form, is_whole = cut.form, cut.panels == 1
-    waves, block = WaveGroup(k, form, layout), WaveTile(k, cut.recipe, (cut.side, cut.side))
+    waves, block = WaveGroup(k, form, layout), WaveTile(k, cut.atom, (cut.side, cut.side))
     top, left = (each * cut.span for each in _in_triangle(waves.place, cut.panels))
     row, column = (
         each * cut.side

@@ -10,7 +10,7 @@ from tilewright.builder import Builder, Value
 from tilewright.builder.fragments import Place
 from tilewright.builder.shared_matrix import SharedMatrix
 from tilewright.kernels.gpu import pieces
-from tilewright.kernels.gpu.recipe import Recipe
+from tilewright.kernels.gpu.atom import MmaAtom
 from tilewright.kernels.interaction.gpu.wave_group import steps
 
 _UNROLLED = 4  # steps of 16-bit fragments, whose loads would otherwise not run ahead of their products
@@ -19,8 +19,8 @@ _Fragments = dict[int, Value]  # by their first row
 
 
 class WaveTile:
-    def __init__(self, k: Builder, recipe: Recipe, shape: Place) -> None:
-        self._k, self._recipe, self._mma = k, recipe, recipe.instruction
+    def __init__(self, k: Builder, atom: MmaAtom, shape: Place) -> None:
+        self._k, self._atom, self._mma = k, atom, atom.instruction
         self._rows, self._columns = range(0, shape[0], self._mma.m), range(0, shape[1], self._mma.n)
         self._zero = k.constant(0, self._mma.accumulator, len(self._mma.c.registers))
         self._sums = {(row, column): k.variable(self._zero) for row in self._rows for column in self._columns}
@@ -31,10 +31,10 @@ class WaveTile:
     def multiply_add(self, a: SharedMatrix, b: SharedMatrix | None, depth: int) -> None:
         """Add the products of a's rows with b's. Without b: with one another, on and under the diagonal."""
         mma = self._mma
-        turn = gcd(depth, mma.k * (_UNROLLED if self._recipe.operand.is_narrow else 1))
+        turn = gcd(depth, mma.k * (_UNROLLED if self._atom.operand.is_narrow else 1))
         for start in steps(self._k, 0, depth, turn):
             for more in range(0, turn, mma.k):
-                step = self._split_step if self._recipe.splits else self._step
+                step = self._split_step if self._atom.splits else self._step
                 step(a.at(0, start + more), b and b.at(0, start + more))
 
     def _load(self, a: SharedMatrix, b: SharedMatrix | None) -> tuple[_Fragments, _Fragments | None]:

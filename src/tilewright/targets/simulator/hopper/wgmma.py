@@ -29,7 +29,7 @@ class TensorCores(OrderedWarps):
         types = getattr(dtypes, a), getattr(dtypes, b)
         shape = len(self._items) // WARP, blocks, 16, width
         sums, _ = self._sums.setdefault(number, (np.empty(shape, accumulator_for(*types).numpy), types))
-        sums[self.active[::WARP]] = 0
+        sums.view(np.uint8)[self.active[::WARP]] = 0xFF
 
     def wgmma(
         self, number: int, block: int, a_way: str, b_way: str, a: Array, b: Array, width: Array, adds: Array

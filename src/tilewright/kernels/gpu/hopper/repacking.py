@@ -1,4 +1,4 @@
-"""Getting a product's factors to where TMA can reach them, in the type and the orientation that wgmma needs."""
+"""Operand repacking: getting a product's factors to where TMA reaches them, typed and turned as wgmma needs."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from math import prod
 
 from tilewright.arrays.dtypes import f32, tf32
 from tilewright.integers import round_up
-from tilewright.kernels.gpu.hopper import standby
+from tilewright.kernels.gpu.hopper import fallback
 from tilewright.kernels.gpu.hopper.maps import can_map
-from tilewright.kernels.gpu.hopper.method import Staging, method_of
+from tilewright.kernels.gpu.hopper.policy import Staging, policy_of
 from tilewright.kernels.gpu.repack import Copy
 from tilewright.matrix import Matrix
 from tilewright.problem import Gemm
@@ -22,8 +22,9 @@ CHUNK_BYTES = 1 << 30  # a product that needs more copied is done in parts
 _LAUNCH_SECONDS = 1.6e-6  # the device takes 1.3; the rest settles ties, since each launch costs the host too
 _PASSES = 1.05
 
-Planes = tuple[Matrix, ...]  # the pieces of a, or of b transposed and then of its twin, as TMA finds them
-Product = Callable[[Gemm, tuple[Planes, Planes]], Schedule]
+Pieces = tuple[Matrix, ...]  # the pieces of a, or of b transposed and then of its dual, as TMA finds them
+Factors = tuple[Pieces, Pieces]
+Product = Callable[[Gemm, Factors], Schedule]
 
 
 class _Factor:
@@ -33,16 +34,16 @@ class _Factor:
         self.matrix, self._k_major = matrix, k_major
         self._lines = _as_real(matrix if k_major else matrix.transposed, k_major and not staging.by_lanes)
         is_read_as_it_is = self._lines.dtype is (f32 if staging.dtype is tf32 else staging.dtype)
-        in_place = is_read_as_it_is and staging.planes == 1 and self._lines.strides[-1] == 1 and can_map(self._lines)
-        self.copy = None if in_place else Copy(self._lines, staging.dtype, staging.planes)
+        in_place = is_read_as_it_is and staging.pieces == 1 and self._lines.strides[-1] == 1 and can_map(self._lines)
+        self.copy = None if in_place else Copy(self._lines, staging.dtype, staging.pieces)
         if in_place:  # TMA then rounds f32 to tf32, and so keeps a NaN that wgmma would cut short to Inf
             self._lines = replace(self._lines, dtype=staging.dtype)
 
-    def planes(self, offset: int) -> Planes:
-        planes = self.copy.planes(offset) if self.copy else (self._lines,)
-        if len(planes[0].shape) > len(self.matrix.shape):
-            planes = tuple(map(_rows_joined, planes))
-        return planes if self._k_major else tuple(each.transposed for each in planes)
+    def pieces(self, offset: int) -> Pieces:
+        pieces = self.copy.pieces(offset) if self.copy else (self._lines,)
+        if len(pieces[0].shape) > len(self.matrix.shape):
+            pieces = tuple(map(_rows_joined, pieces))
+        return pieces if self._k_major else tuple(each.transposed for each in pieces)
 
 
 def _as_real(lines: Matrix, two_lines_each: bool) -> Matrix:
@@ -54,37 +55,37 @@ def _as_real(lines: Matrix, two_lines_each: bool) -> Matrix:
     return replace(lines, dtype=lines.dtype.part, shape=(*shape, *sizes), strides=(*strides, *steps))
 
 
-def _rows_joined(plane: Matrix) -> Matrix:
-    shape = (*plane.shape[:-3], prod(plane.shape[-3:-1]), plane.shape[-1])
-    return replace(plane, shape=shape, strides=(*plane.strides[:-3], *plane.strides[-2:]))
+def _rows_joined(piece: Matrix) -> Matrix:
+    shape = (*piece.shape[:-3], prod(piece.shape[-3:-1]), piece.shape[-1])
+    return replace(piece, shape=shape, strides=(*piece.strides[:-3], *piece.strides[-2:]))
 
 
-class Supply:
+class Repacking:
     def __init__(self, problem: Gemm, left: int) -> None:
         """Of a and b, number `left` is the left operand."""
-        method = method_of(problem.form)
-        self._problem, self._left, self._method = problem, left, method
+        policy = policy_of(problem.form)
+        self._problem, self._left, self._policy = problem, left, policy
         self._factors = [
-            [_Factor(each, method.staging(index, index == left), method.is_k_major(x.access)) for each in x.with_twin]
+            [_Factor(each, policy.staging(index, index == left), policy.is_k_major(x.access)) for each in x.both]
             for index, x in enumerate((problem.a, problem.b.transposed))
         ]
-        copied = [each for twins in self._factors for each in twins if each.copy]
+        copied = [each for both in self._factors for each in both if each.copy]
         self._copies = [each.copy for each in copied if each.copy]
         self._bytes = sum(copy.bytes for copy in self._copies)
         self._source_bytes = sum(each.matrix.distinct_bytes for each in copied)
 
-    def _planes_at(self, offset: int) -> tuple[Planes, Planes]:
+    def _pieces_at(self, offset: int) -> Factors:
         sides: tuple[list[Matrix], list[Matrix]] = [], []
-        for side, twins in zip(sides, self._factors, strict=True):
-            for factor in twins:
-                side += factor.planes(offset)
+        for side, both in zip(sides, self._factors, strict=True):
+            for factor in both:
+                side += factor.pieces(offset)
                 offset += factor.copy.bytes if factor.copy else 0
         return tuple(sides[0]), tuple(sides[1])
 
     @cached_property
-    def planes(self) -> tuple[Planes, Planes]:
+    def pieces(self) -> Factors:
         """For estimates: where they lie is only settled by `schedule`."""
-        return self._planes_at(0)
+        return self._pieces_at(0)
 
     @cached_property
     def refusal(self) -> str | None:
@@ -98,7 +99,7 @@ class Supply:
         return None
 
     def seconds(self, chip: Gpu) -> float:
-        launches = len(self._copies) + self._method.splits
+        launches = len(self._copies) + self._policy.splits
         return launches * _LAUNCH_SECONDS + _PASSES * (self._source_bytes + self._bytes) / chip.bandwidth
 
     def schedule(self, product: Product, chip: Gpu) -> Schedule:
@@ -110,7 +111,7 @@ class Supply:
             max(part.counter_bytes for part in parts),
         )
 
-    def _parts(self) -> Iterator[Supply]:
+    def _parts(self) -> Iterator[Repacking]:
         """Halve the result, along the axis that helps most, until each part's copies fit a chunk."""
         if self._bytes <= CHUNK_BYTES:
             yield self
@@ -120,25 +121,27 @@ class Supply:
             middle = round_up(shape[axis] // 2, 16 if axis < 0 else 1)  # which keeps the second half aligned
             if 0 < middle < shape[axis]:
                 bounds = ((0, middle), (middle, shape[axis]))
-                halvings.append([Supply(self._problem.part(axis, *each), self._left) for each in bounds])
+                halvings.append([Repacking(self._problem.part(axis, *each), self._left) for each in bounds])
         for half in min(halvings, key=lambda halves: max(half._bytes for half in halves)):
             yield from half._parts()
 
     def _schedule_whole(self, product: Product, chip: Gpu) -> Schedule:
         if not self._copies:
-            return product(self._problem, self.planes)
-        spare = standby.schedule(self._problem, chip) if self._method.splits else Schedule(())
-        own = product(self._problem, self.planes)
+            return product(self._problem, self.pieces)
+        spare = fallback.schedule(self._problem, chip) if self._policy.splits else Schedule(())
+        own = product(self._problem, self.pieces)
         # What the product borrows for itself comes first.
         taken = offset = round_up(max(own.workspace_bytes, spare.workspace_bytes), 256)
         counter_bytes = max(own.counter_bytes, spare.counter_bytes)
-        missed = Address(COUNTERS, counter_bytes, (0, standby.FLAG_BYTES))
+        missed = Address(COUNTERS, counter_bytes, (0, fallback.FLAG_BYTES))
         copying = []
         for copy in self._copies:
             copying.append(copy.launch(offset, missed))
             offset += copy.bytes
-        launches = product(self._problem, self._planes_at(taken)).launches
+        launches = product(self._problem, self._pieces_at(taken)).launches
         if spare.launches:
-            launches = standby.after(launches[0], spare.launches[0], missed, in_place=self._problem.may_update_in_place)
-            counter_bytes += standby.FLAG_BYTES
+            launches = fallback.after(
+                launches[0], spare.launches[0], missed, in_place=self._problem.may_update_in_place
+            )
+            counter_bytes += fallback.FLAG_BYTES
         return Schedule((*copying, *launches), offset, counter_bytes)

@@ -34,7 +34,7 @@ def after(usual: Launch, spare: Launch, missed: Address, *, in_place: bool) -> t
         kernel = Kernel(body, (launch.kernel,), launch.kernel.threads) if body else launch.kernel
         return replace(launch, kernel=kernel, arguments={**launch.arguments, "missed": missed})
 
-    return told(usual, split_gemm if in_place else None), told(spare, standby_gemm)
+    return told(usual, split_gemm if in_place else None), told(spare, fallback_gemm)
 
 
 def split_gemm(k: Builder, product: Kernel) -> None:
@@ -43,7 +43,7 @@ def split_gemm(k: Builder, product: Kernel) -> None:
         product.body(k, *product.facts)
 
 
-def standby_gemm(k: Builder, product: Kernel) -> None:
+def fallback_gemm(k: Builder, product: Kernel) -> None:
     """The last workgroup to finish clears the flag for the next product."""
     flag = k.pointer("missed", i32, writable=True)
     k.machine.await_earlier_kernels(k)

@@ -2,28 +2,31 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
-from tilewright.arrays.dtypes import DType, bf16, c128, e2m1x2, e4m3, e5m2, f16, f32, f64, i8, tf32
+from tilewright.arrays.dtypes import DType, bf16, c128, e4m3, e5m2, f16, f32, f64, i8, tf32
 from tilewright.builder.fragments import Place
+from tilewright.kernels.gpu.atom import scale_depth
 from tilewright.kernels.gpu.pieces import PIECES, PRODUCTS
-from tilewright.kernels.gpu.recipe import scale_depth
+from tilewright.kernels.numerics import numerics_for
 from tilewright.matrix import Access
 from tilewright.problem import IN_PLACE_SLOT, Form
 
 _STEP_BYTES = 128  # the widest swizzle
+_OPERANDS = {*product((e4m3, e5m2), repeat=2), *((each, each) for each in (i8, f16, bf16, tf32, f32, f64))}
 
 
 class Staging(NamedTuple):
     """What a factor is in shared memory."""
 
     dtype: DType
-    planes: int = 1  # one for each piece, if it was split ahead
+    pieces: int = 1  # one for each piece, if it was split ahead
     by_lanes: bool = False  # warps read it into their registers, where wgmma would read it in place
 
 
 @dataclass(frozen=True)
-class Method:
+class MainloopPolicy:
     """A complex product is taken as a real one of twice the height and width, with the two parts side by side."""
 
     types: tuple[DType, DType]  # as the tensor cores take a and b
@@ -62,36 +65,30 @@ class Method:
 
 
 @lru_cache(256)
-def method_for(form: Form) -> Method | str:
-    """The method, or why there is none."""
+def policy_for(form: Form) -> MainloopPolicy | str:
+    """The policy, or why there is none."""
     a, b, operand = form.a.dtype, form.b.dtype, form.operand
-    is_fp8 = {a, b} <= {e4m3, e5m2} and form.math != "ieee"
-    if is_fp8 or a is b is i8:
+    row = next(row for row in numerics_for(*form.types) if row.operands in _OPERANDS)
+    if row.operands[0].size == 1:
         if scale_depth(form) % _STEP_BYTES:
             return f"scales can change only every {_STEP_BYTES} steps of K"
-        return Method((a, b), promotes=form.is_scaled or (is_fp8 and form.math != "fast"))
-    if form.is_scaled or e2m1x2 in (a, b) or (a.size == 1) != (b.size == 1):
+        return MainloopPolicy(row.operands, promotes=form.is_scaled or row.promotes)
+    if form.a.is_encoded or form.b.is_encoded or (a.size == 1) != (b.size == 1):
         return "wgmma could only take these quantised factors from a widened copy"
-    if operand.bits <= 16:
-        return Method((f16, f16) if operand.bits == 8 else (operand, operand))
     parts = 2 if operand.is_complex else 1
     if parts == 2 and not a.plain is b.plain is operand:
         return "it takes complex factors of one type"
     if operand is c128 and not all(1 in (each.row_stride, each.column_stride) for each in (form.a, form.b)):
         return "it takes complex128 with contiguous rows or columns"
-    if operand.part is f64:
-        return Method((f64, f64), parts)
-    if form.math == "ieee":
+    if row.operands[0] is f32:
         return "math='ieee' forbids splitting"
-    if shortened := {"tf32": tf32, "bf16": bf16}.get(form.math):
-        return Method((shortened, shortened), parts)
     # A value that fails to split late is found after results have been stored, and those may have been c.
-    late = parts == 1 and IN_PLACE_SLOT not in dict(form.inputs)
-    return Method((bf16, bf16), parts, promotes=True, splits=True, splits_late=late)
+    late = row.splits and parts == 1 and IN_PLACE_SLOT not in dict(form.inputs)
+    return MainloopPolicy(row.operands, parts, row.promotes, row.splits, late)
 
 
-def method_of(form: Form) -> Method:
+def policy_of(form: Form) -> MainloopPolicy:
     """For a form that is known to have one."""
-    method = method_for(form)
-    assert not isinstance(method, str), method
-    return method
+    policy = policy_for(form)
+    assert not isinstance(policy, str), policy
+    return policy

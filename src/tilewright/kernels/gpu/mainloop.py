@@ -1,4 +1,4 @@
-"""One wave's part of a tile: its accumulator fragments, and the arithmetic that a recipe asks for."""
+"""One wave's part of a tile: its accumulator fragments, and the arithmetic that an MMA atom asks for."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
@@ -10,9 +10,9 @@ from tilewright.builder.conversions import unpack
 from tilewright.builder.fragments import Place
 from tilewright.builder.shared_matrix import SharedMatrix
 from tilewright.kernels.gpu import pieces
-from tilewright.kernels.gpu.recipe import Recipe
-from tilewright.kernels.gpu.ring import Step
-from tilewright.kernels.operands import Operands
+from tilewright.kernels.gpu.atom import MmaAtom
+from tilewright.kernels.gpu.pipeline import Step
+from tilewright.kernels.gpu.tile import Tile
 from tilewright.kernels.tensor import Tensor
 
 Pieces = list[Value]  # of one real fragment; a single one unless it is split
@@ -58,17 +58,16 @@ class _Side:
         ]
 
 
-class WaveSums:
+class WaveMainloop:
     _refills_first = True
 
-    def __init__(
-        self, operands: Operands, corner: tuple[Value, Value], shape: tuple[int, int, int], waves: Place, recipe: Recipe
-    ) -> None:
-        """`shape` is the wave's, and `waves` of them lie along m and n in the tile at `corner`."""
+    def __init__(self, tile: Tile, shape: tuple[int, int, int], waves: Place, atom: MmaAtom) -> None:
+        """`shape` is the wave's, and `waves` of them lie along m and n in the tile."""
+        operands, corner = tile.operands, tile.corner
         self._k = k = operands.m.k
-        self._recipe, self._mma, self._dtype = recipe, recipe.instruction, recipe.sums(operands.form)
-        (rows, columns, self._depth), mma = shape, recipe.instruction
-        self.plane, place = divmod(k.wave, waves[0] * waves[1])
+        self._atom, self._mma, self._dtype = atom, atom.instruction, atom.sums(operands.form)
+        (rows, columns, self._depth), mma = shape, atom.instruction
+        self.layer, place = divmod(k.wave, waves[0] * waves[1])
         self.row, self.column = place // waves[1] * rows, place % waves[1] * columns
         self._a = _Side(operands.a, (operands.m, operands.k), corner[0] + self.row, self.row, range(0, rows, mma.m))
         self._b = _Side(
@@ -85,28 +84,28 @@ class WaveSums:
         """Add this wave's share of the product of two tiles."""
         if self._refills_first:
             step.refill()
-        first = self.plane * self._depth
+        first = self.layer * self._depth
         a, b = self._a.within(step.a, first), self._b.within(step.b.transposed, first)
-        for depth in range(0, self._depth, self._recipe.depth):
-            if self._recipe.splits:
+        for depth in range(0, self._depth, self._atom.depth):
+            if self._atom.splits:
                 self._split_run(a, b, depth)
             else:
                 self._take(self._read(a, b, depth, step.start + first), step, first + depth)
 
     def _read(self, a: SharedMatrix, b: SharedMatrix, depth: int, start: Value) -> Steps:
-        mma, recipe = self._mma, self._recipe
+        mma, atom = self._mma, self._atom
 
         def read(side: _Side, tile: SharedMatrix, layout: LaneLayout, dtype: DType, depth: int) -> list[Parts]:
             fragments = side.fragments(tile, layout, depth)
-            if not recipe.operand.is_narrow:
-                fragments = [each.to(recipe.operand) for each in fragments]
-            if not recipe.run and (scales := side.scales(layout, start + depth, recipe.operand)):
+            if not atom.operand.is_narrow:
+                fragments = [each.to(atom.operand) for each in fragments]
+            if not atom.run and (scales := side.scales(layout, start + depth, atom.operand)):
                 fragments = [each * scale for each, scale in zip(fragments, scales, strict=True)]
             return [[[part.to(dtype)] for part in _parts(each)] for each in fragments]
 
         return [
             (read(self._a, a, mma.a, mma.operands[0], each), read(self._b, b, mma.b.transposed, mma.operands[1], each))
-            for each in range(depth, depth + recipe.depth, mma.k)
+            for each in range(depth, depth + atom.depth, mma.k)
         ]
 
     def _take(self, steps: Steps, step: Step, depth: Value) -> None:
@@ -146,7 +145,7 @@ class WaveSums:
         )
 
     def _add(self, steps: Steps, products: Sequence[Place], depth: Value | None) -> None:
-        k, mma, apart = self._k, self._mma, self._recipe.run > 0
+        k, mma, apart = self._k, self._mma, self._atom.run > 0
         # In the layout of the sums, the scales of a repeat along each row, and those of b down each column.
         row_scales, column_scales = (
             side.scales(layout.in_blocks(1, layout.shape[1]), depth, self._dtype)
@@ -183,7 +182,7 @@ class WaveSums:
         return {corner: held.value for corner, held in self._sums.items()}
 
 
-class LaggingSums(WaveSums):
+class LaggingMainloop(WaveMainloop):
     """It multiplies the fragments that it read before, so that the matrix unit has work just after a barrier.
 
     For plain real products, where waves are too few to cover each other's wait for a step's first fragments.
@@ -191,10 +190,8 @@ class LaggingSums(WaveSums):
 
     _refills_first = False
 
-    def __init__(
-        self, operands: Operands, corner: tuple[Value, Value], shape: tuple[int, int, int], waves: Place, recipe: Recipe
-    ) -> None:
-        super().__init__(operands, corner, shape, waves, recipe)
+    def __init__(self, tile: Tile, shape: tuple[int, int, int], waves: Place, atom: MmaAtom) -> None:
+        super().__init__(tile, shape, waves, atom)
         k, mma = self._k, self._mma
         self._behind = [
             [k.variable(k.constant(0, u32, len(layout.registers) * dtype.size // 4)) for _ in side.rows]

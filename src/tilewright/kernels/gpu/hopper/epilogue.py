@@ -1,27 +1,29 @@
-"""Storing wgmma's accumulators. Each warp sends off its own 16 rows, so warps never wait for each other."""
+"""The persistent family's epilogue. Each warp sends off its own 16 rows, and waits for no other."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import product
 
 from tilewright.arrays.dtypes import DType, f32
-from tilewright.builder import Builder, Pointer, Value, complex_numbers
-from tilewright.builder.hopper import WARP, WARPGROUP, WGMMA_M, MappedTensor, hopper_of
+from tilewright.builder import Pointer, Value, complex_numbers
+from tilewright.builder.fragments import Place
+from tilewright.builder.hopper import WARP, WARPGROUP, WARPS, WGMMA_M, MappedTensor, hopper_of
 from tilewright.integers import ceil_div
 from tilewright.kernels.gpu import cost
 from tilewright.kernels.gpu.hopper.maps import can_map, map_coordinates, tensor_map
+from tilewright.kernels.gpu.tile import Corner, Tile
 from tilewright.kernels.operands import Operands
-from tilewright.matrix import Access, Matrix
+from tilewright.matrix import Matrix
 from tilewright.problem import Form, Gemm
 from tilewright.targets.launch import Argument
 
 ROWS, LINE_BYTES = 16, 128
-WARP_BYTES = 2 * ROWS * LINE_BYTES  # two buffers: TMA reads one while the warp fills the other
+_WARP_BYTES = 2 * ROWS * LINE_BYTES  # two buffers: TMA reads one while the warp fills the other
 _EPILOGUE_REGISTERS = 96
 _FETCHED_BYTES = 64  # what L2 takes from memory at a time
 
-Corner = tuple[Value, Value]
 Sums = tuple[list[Value], Value, Value]
 
 
@@ -75,8 +77,7 @@ def store_arguments(out: Matrix, width: int) -> dict[str, Argument]:
     return {"out.maps": len(maps), "out.map0": first, "out.map1": rest}
 
 
-def prefetch_inputs(operands: Operands, corner: Corner, rows: int, columns: int) -> None:
-    """Ask early for what this warp's epilogue will read, so that it waits for L2 and not for memory."""
+def _prefetch_inputs(operands: Operands, corner: Corner, rows: int, columns: int) -> None:
     k, parts = operands.m.k, 2 if operands.form.accumulator.is_complex else 1
     for tensor in operands.epilogue_inputs:
         access, run = tensor.access, _FETCHED_BYTES // tensor.access.dtype.size
@@ -94,47 +95,59 @@ def prefetch_inputs(operands: Operands, corner: Corner, rows: int, columns: int)
             k.machine.prefetch_to_l2(tensor.at(k.minimum(row, operands.m - 1), k.minimum(column, operands.n - 1)))
 
 
-def warp_store(k: Builder, out: Access, buffers: Pointer, sums: int) -> "WarpStore":
-    """For a warpgroup of so many sums. With the most, rows that TMA cannot store go singly, which compiles sooner."""
-    rows_at_once = 4 if sums <= 128 * WARPGROUP else 1
-    return _BufferedStore(k, out, buffers, rows_at_once) if _is_buffered(out.dtype) else _DirectStore(k, out)
+def buffer_bytes(consumers: int) -> int:
+    """Through which results leave. They are the end of the pipeline's room."""
+    return consumers * WARPS * _WARP_BYTES
 
 
-class WarpStore(ABC):
-    def __init__(self, k: Builder, out: Access) -> None:
-        self._k, self._line, self._lane = k, _line(out.dtype), k.lane
+@contextmanager
+def warp_epilogue(form: Form, end: Pointer, warp: Value, consumers: int, shape: Place) -> Iterator["WarpEpilogue"]:
+    """For warpgroups that each hold sums of this shape. Their buffers come to this `end`."""
+    buffers = end + (warp * _WARP_BYTES - buffer_bytes(consumers))
+    yield (_BufferedEpilogue if _is_buffered(form.out.dtype) else _DirectEpilogue)(form, warp, shape, buffers)
+    hopper_of(warp.k).await_stores(warp.k, in_flight=0)  # shared memory must outlive the stores that read it
 
-    def store(
-        self, operands: Operands, blocks: Sequence[Sequence[Value]], corner: Corner, owned: Corner, width: Value | int
-    ) -> None:
-        """Finish the first `width` columns of this warp's rows of each block of real sums, from `corner` on.
 
-        What lies above or to the left of `owned` is another tile's to store.
-        """
-        k, form = self._k, operands.form
-        parts = 2 if form.accumulator.is_complex else 1
-        if form.twins > 1:  # a fragment's sums are followed by its twin's
+class WarpEpilogue(ABC):
+    """A tile is its warpgroup's part of one. Inside, rows and columns count real sums."""
+
+    def __init__(self, form: Form, warp: Value, shape: Place, buffers: Pointer) -> None:
+        self._k, self._line, self._lane = warp.k, _line(form.out.dtype), warp.k.lane
+        self._warp, self._shape, self._parts = warp, shape, 2 if form.accumulator.is_complex else 1
+
+    def _corner(self, tile: Tile) -> Corner:
+        return tile.corner[0] * self._parts + self._warp % WARPS * ROWS, tile.corner[1] * self._parts
+
+    def prefetch(self, tile: Tile) -> None:
+        """Ask early for what the epilogue will read, so that it waits for L2 and not for memory."""
+        rows, columns = self._shape
+        _prefetch_inputs(tile.operands, self._corner(tile), rows, columns // tile.operands.form.products)
+
+    def store(self, tile: Tile, blocks: Sequence[Sequence[Value]]) -> None:
+        with self._k.when(tile.has_results):
+            self._store(tile, blocks)
+
+    def _store(self, tile: Tile, blocks: Sequence[Sequence[Value]]) -> None:
+        k, form, parts, corner = self._k, tile.operands.form, self._parts, self._corner(tile)
+        if form.products > 1:  # a fragment's sums are followed by the second product's
             blocks = [[k.vector(pair) for pair in zip(x, x[len(x) // 2 :], strict=False)] for x in blocks]
         self._lane = k.machine.pin(k.lane)  # or all that follows from it would hold registers during the sums
-        operands = operands.ending_at((corner[1] + width) // parts)  # the rest of the last line is a neighbour's
-        above, before = owned[0] - corner[0], owned[1] - corner[1]
+        operands = tile.operands.ending_at(tile.corner[1] + tile.shape[1])  # the rest of the line is a neighbour's
+        above, before = tile.owned[0] * parts - corner[0], tile.owned[1] * parts - corner[1]
         rows, columns = operands.m * parts - corner[0], operands.n * parts - corner[1]
-        rolled = (form.has_epilogue or form.operand is f32) and form.twins == 1
+        rolled = (form.has_epilogue or form.operand is f32) and form.products == 1
         for fragments, down, across in self._lines(blocks, rolled=rolled):
             is_new = (above < down + ROWS) & (before < across + self._line)
             with k.when(is_new & (rows > down) & (columns > across)):
-                self._finish(operands, fragments, corner[0] + down, corner[1] + across, k.index(width - across))
+                left = k.index(tile.shape[1] * parts - across)
+                self._finish(operands, fragments, corner[0] + down, corner[1] + across, left)
 
     @abstractmethod
     def _finish(self, operands: Operands, fragments: Sequence[Value], row: Value, column: Value, left: Value) -> None:
         """So many columns are `left` of the tile."""
 
-    def close(self) -> None:
-        """Shared memory must outlive the stores that read it."""
-        hopper_of(self._k).await_stores(self._k, in_flight=0)
-
     def _pairs(self, fragments: Sequence[Value], row: Value, column: Value) -> Iterator[Sums]:
-        """This lane's sums, two neighbours of each twin at a time, and their row and column."""
+        """This lane's sums, two neighbours of each product at a time, and their row and column."""
         my_row, my_column = row + self._lane // 4, column + self._lane % 4 * 2
         for index, fragment in enumerate(fragments):
             for half in (0, 2):
@@ -168,7 +181,7 @@ class WarpStore(ABC):
                         each.value = fragment
 
 
-class _DirectStore(WarpStore):
+class _DirectEpilogue(WarpEpilogue):
     """Each lane stores its own results."""
 
     def _finish(self, operands: Operands, fragments: Sequence[Value], row: Value, column: Value, left: Value) -> None:
@@ -196,12 +209,14 @@ class _DirectStore(WarpStore):
             yield [total], my_row, my_column + 4 * index
 
 
-class _BufferedStore(WarpStore):
+class _BufferedEpilogue(WarpEpilogue):
     """Results pass through shared memory, 16 rows of 128 bytes at a time, which lie there as in `out`."""
 
-    def __init__(self, k: Builder, out: Access, buffers: Pointer, rows_at_once: int) -> None:
-        super().__init__(k, out)
-        self._rows_at_once = rows_at_once
+    def __init__(self, form: Form, warp: Value, shape: Place, buffers: Pointer) -> None:
+        super().__init__(form, warp, shape, buffers)
+        k, out = warp.k, form.out
+        # With the most sums, rows that TMA cannot store go singly, which compiles sooner.
+        self._rows_at_once = 4 if shape[0] * shape[1] <= 128 * WARPGROUP else 1
         self._buffers, self._row_major, self._piece = buffers.cast(out.dtype), out.row_major, 16 // out.dtype.size
         self._maps, self._mapped = [MappedTensor.argument(k, f"out.map{i}") for i in (0, 1)], k.argument("out.maps") > 0
         for number, each in enumerate(self._maps):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tilewright.arrays.dtypes import i32
-from tilewright.kernels.gpu.order import Divisor, locate_tile, order_arguments
+from tilewright.kernels.gpu.raster import Divisor, Raster, locate_tile
 
 from support import launch
 
@@ -37,5 +37,5 @@ def test_tiles_go_down_each_band_and_turn_back_in_the_next(down, across, band):
         for row in range(top, min(top + band, down))
     ]
     rows = np.full((len(expected), 3), -1, np.int32)
-    launch("sim:sm_80", locating, 1, len(rows), rows=rows, **order_arguments(down, across, band))
+    launch("sim:sm_80", locating, 1, len(rows), rows=rows, **Raster((1, 1), down, across, 1, min(band, down)).arguments)
     assert rows.tolist() == expected

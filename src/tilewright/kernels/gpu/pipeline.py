@@ -1,4 +1,4 @@
-"""A ring of shared-memory stages that every work-item helps to fill, for operands of any layout."""
+"""A multistage pipeline in shared memory that every work-item helps to fill, for operands of any layout."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from tilewright.builder import LaneLayout, MatrixInstruction, Value
 from tilewright.builder.fragments import VECTOR_BYTES
 from tilewright.builder.shared_matrix import SharedMatrix, SwizzledMatrix, best_pitch
 from tilewright.integers import ceil_div
-from tilewright.kernels.operands import Operands
+from tilewright.kernels.gpu.tile import Tile
 from tilewright.kernels.tensor import Tensor
 from tilewright.matrix import Access
 from tilewright.problem import Form
@@ -81,7 +81,7 @@ def operand_tiles(
     )
 
 
-class _Feed:
+class CopyLoader:
     """Brings one operand's tiles in. Each source fills its part of them, and has `outer_left` rows that exist."""
 
     def __init__(self, name: str, sources: Sequence[Tensor], outer_left: Value, tile: OperandTile, stages: int) -> None:
@@ -153,28 +153,26 @@ class Step(NamedTuple):
     refill: Callable[[], object]  # asks for later tiles; its first call alone counts
 
 
-class SharedRing:
-    def __init__(
-        self, operands: Operands, row: Value, column: Value, tiles: tuple[OperandTile, OperandTile], stages: int
-    ) -> None:
-        a, b = tiles
-        self._k, self._depth, self._step, self._stages = row.k, operands.k, a.depth, stages
-        self._feeds = (
-            _Feed("a tiles", [operands.a.starting_at(row, 0)], operands.m - row, a, stages),
-            _Feed(
-                "b tiles", [x.transposed.starting_at(column, 0) for x in operands.twins], operands.n - column, b, stages
+class MultistagePipeline:
+    def __init__(self, tile: Tile, tiles: tuple[OperandTile, OperandTile], stages: int) -> None:
+        (a, b), operands, (row, column) = tiles, tile.operands, tile.corner
+        self._k, self._tile, self._step, self._stages = row.k, tile, a.depth, stages
+        self._loaders = (
+            CopyLoader("a tiles", [operands.a.starting_at(row, 0)], operands.m - row, a, stages),
+            CopyLoader(
+                "b tiles", [x.transposed.starting_at(column, 0) for x in operands.bs], operands.n - column, b, stages
             ),
         )
-        self._is_asynchronous = any(feed.is_direct for feed in self._feeds)
+        self._is_asynchronous = any(loader.is_direct for loader in self._loaders)
 
-    def steps(self, first: Value, count: Value) -> Iterator[Step]:
+    def steps(self) -> Iterator[Step]:
         """A loop over tiles of a and b. While its body works, later ones are on their way."""
-        k, ahead = self._k, self._stages - 1
-        end = k.minimum((first + count) * self._step, self._depth)
+        k, ahead, first, count = self._k, self._stages - 1, self._tile.first, self._tile.steps
+        end = k.minimum((first + count) * self._step, self._tile.operands.k)
 
         def fetch(step: Value, stage: Value) -> list[Callable[[], None]]:
             depth = (first + step) * self._step
-            deposits = [each for feed in self._feeds for each in feed.fetch(stage, depth, end - depth)]
+            deposits = [each for loader in self._loaders for each in loader.fetch(stage, depth, end - depth)]
             if self._is_asynchronous:
                 k.machine.commit_copies(k)
             return deposits
@@ -187,7 +185,7 @@ class SharedRing:
                 k.machine.await_copies(k, in_flight=ahead - 1)
             k.barrier()  # this step's tiles are whole, and all have finished with the last step's
             refill = cache(partial(fetch, step + ahead, (step + ahead) % self._stages))
-            a, b = (feed.stage(step % self._stages) for feed in self._feeds)
+            a, b = (loader.stage(step % self._stages) for loader in self._loaders)
             yield Step(a, b.transposed, (first + step) * self._step, refill)
             for deposit in refill():
                 deposit()

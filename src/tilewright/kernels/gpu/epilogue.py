@@ -1,7 +1,8 @@
 """Finishing a tile through shared memory, where its layout no longer depends on the matrix instruction.
 
-Slices of K meet here, nearest first: a workgroup's own waves, then its team through shared memory,
-then all teams through global memory. At each level the order of the additions is fixed.
+Slices of K meet here, nearest first: a workgroup's own waves, then a cluster's workgroups through its shared
+memory, and then the rest through global memory, in the split-K fix-up. At each level the
+order of the additions is fixed.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -12,19 +13,20 @@ from tilewright.builder import Builder, LaneLayout, Pointer, Value
 from tilewright.builder.fragments import VECTOR_BYTES, Place
 from tilewright.builder.shared_matrix import SharedMatrix
 from tilewright.builder.values import add
-from tilewright.kernels.gpu.grid import Assignment
+from tilewright.kernels.gpu.scheduler import SplitKScheduler
+from tilewright.kernels.gpu.tile import Tile
 from tilewright.kernels.operands import Operands
 from tilewright.kernels.splitting import is_last_to_arrive
 from tilewright.kernels.tensor import Index
 from tilewright.problem import Form
 
-SHARED_OUT_LOADS = 16  # slices of one run, where many teams each add up a few runs
+COOPERATIVE_LOADS = 16  # slices of one run, where many workgroups each add up a few runs
 
 Slices = Callable[[Value, Value], Pointer]  # where a work-item finds a slice's run in a row
 
 
-def staged_bytes(dtype: DType, rows: int, columns: int, planes: int = 1) -> int:
-    return planes * rows * (columns * dtype.size + VECTOR_BYTES) + VECTOR_BYTES
+def staged_bytes(dtype: DType, rows: int, columns: int, layers: int = 1) -> int:
+    return layers * rows * (columns * dtype.size + VECTOR_BYTES) + VECTOR_BYTES
 
 
 def loads_at_once(dtype: DType, rows: int, columns: int, threads: int, most: int = 16) -> tuple[int, int]:
@@ -32,110 +34,122 @@ def loads_at_once(dtype: DType, rows: int, columns: int, threads: int, most: int
     return (4, most // 4) if rows * columns * dtype.size >= 4 * threads * VECTOR_BYTES else (1, 8)
 
 
-class StagedSums:
-    """`planes` tiles of sums that are to be added. The sums of twins lie in alternate columns."""
+class StagedEpilogue:
+    """`layers` tiles of sums that are to be added. The sums of a dual product lie in alternate columns."""
 
-    def __init__(self, k: Builder, form: Form, rows: int, columns: int, planes: int = 1) -> None:
-        dtype, self._twins = form.accumulator, form.twins
-        self._k, self._dtype, self._rows, self._columns, self._planes = k, dtype, rows, columns, planes
+    def __init__(self, k: Builder, form: Form, rows: int, columns: int, layers: int = 1) -> None:
+        dtype, self._products = form.accumulator, form.products
+        self._k, self._dtype, self._rows, self._columns, self._layers = k, dtype, rows, columns, layers
         self._run = VECTOR_BYTES // dtype.size
         assert k.threads * self._run % columns == 0, "a work-item's runs must lie below one another"
         self._pitch = columns + self._run  # the padding spreads a fragment's rows over the banks
-        self._memory = k.shared("sums", dtype, planes * rows * self._pitch)
+        self._memory = k.shared("sums", dtype, layers * rows * self._pitch)
         self._is_last = k.shared("arrival", i32, 1)
 
     def deposit(
-        self, layout: LaneLayout, fragments: Mapping[Place, Value], row: Index, column: Index, plane: Index = 0
+        self, layout: LaneLayout, fragments: Mapping[Place, Value], row: Index, column: Index, layer: Index = 0
     ) -> None:
-        """A wave's fragments, by their corners from `row` and `column` on. Twins each come as a half of the tile."""
-        twins, width = self._twins, self._columns // self._twins
+        """A wave's fragments, by their corners from `row` and `column` on. A dual product has two halves."""
+        products, width = self._products, self._columns // self._products
         steps = (layout.lane_steps, layout.register_steps)
-        spread = LaneLayout(*(tuple((down, across * twins) for down, across in each) for each in steps))
-        start = column % width * twins + column // width if twins > 1 else column
-        placed = {(down, across * twins): each.to(self._dtype) for (down, across), each in fragments.items()}
-        self._plane(plane).at(row, start).store(spread, placed)
+        spread = LaneLayout(*(tuple((down, across * products) for down, across in each) for each in steps))
+        start = column % width * products + column // width if products > 1 else column
+        placed = {(down, across * products): each.to(self._dtype) for (down, across), each in fragments.items()}
+        self._layer(layer).at(row, start).store(spread, placed)
 
-    def _plane(self, index: Value | int = 0) -> SharedMatrix:
+    def _layer(self, index: Value | int = 0) -> SharedMatrix:
         return SharedMatrix(self._memory + index * (self._rows * self._pitch), self._pitch)
 
-    def skip(self, rows: Value, columns: Value) -> None:
-        """For a tile that reaches the edge of `out`: its first rows and columns are another tile's."""
-        self._memory += rows * self._pitch + columns * self._twins
+    def skip_to_owned(self, tile: Tile) -> None:
+        """For a tile that was moved back: its first rows and columns are another tile's."""
+        self._memory += (tile.owned[0] - tile.corner[0]) * self._pitch + (
+            tile.owned[1] - tile.corner[1]
+        ) * self._products
 
-    def finish(self, operands: Operands, work: Assignment, row: Value, number: Value, loads: int = 16) -> None:
+    def finish(self, operands: Operands, work: SplitKScheduler, row: Value, number: Value, loads: int = 16) -> None:
         """Add up all slices, and store the results from `row` on. `number` tells these rows from all others.
 
         A work-item has registers for `loads` runs from global memory.
         """
-        k, extent = self._k, (self._k.minimum(operands.m - row, self._rows), (operands.n - work.column) * self._twins)
-        if self._planes > 1:
+        k, extent = (
+            self._k,
+            (self._k.minimum(operands.m - row, self._rows), (operands.n - work.corner[1]) * self._products),
+        )
+        if self._layers > 1:
             k.barrier()
-            everything = Share(self._plane(), self._columns, extent, k.thread, k.index(k.threads))
+            everything = Share(self._layer(), self._columns, extent, k.thread, k.index(k.threads))
             for down in everything.rows():
-                runs = [_load(everything.at(down + index * self._rows)) for index in range(self._planes)]
+                runs = [_load(everything.at(down + index * self._rows)) for index in range(self._layers)]
                 everything.at(down).store(reduce(add, runs), align=VECTOR_BYTES)
         self._meet(work, publish=True)
-        mine, at_once = self._share(extent, work.rank, work.peers), self._at_once()
+        mine, at_once = self._share(extent, work.rank, work.cluster_splits), self._at_once()
         if k.machine.max_cluster > 1:
             leader = k.machine.coordinate(k, "cluster_rank") - work.rank
-            with k.when(work.peers > 1):
+            with k.when(work.cluster_splits > 1):
                 self._gather(
-                    mine, work.peers, lambda peer, down: k.machine.in_peer(mine.at(down), leader + peer), at_once
+                    mine,
+                    work.cluster_splits,
+                    lambda rank, down: k.machine.in_peer(mine.at(down), leader + rank),
+                    at_once,
                 )
         for share in self._totals(mine, work, number, loads):
             for down in share.rows():
-                run, column = _load(share.at(down)), work.column + share.across // self._twins
+                run, column = _load(share.at(down)), work.corner[1] + share.across // self._products
                 results = operands.epilogue(
-                    [run[twin :: self._twins] for twin in range(self._twins)], row + down, column
+                    [run[first :: self._products] for first in range(self._products)], row + down, column
                 )
                 operands.out.write(row + down, column, results, operands.n - column)
-        self._meet(work, publish=False)  # no workgroup may leave while its peers read its memory
+        self._meet(work, publish=False)  # no workgroup may leave while its cluster reads its memory
 
     def _share(self, extent: tuple[Value, Value], index: Value, count: Value) -> "Share":
         """So many workgroups take the runs in turn, a wave's worth at a time."""
         k = self._k
         first = (k.wave * count + index) * k.machine.wave_size + k.lane
-        return Share(self._plane(), self._columns, extent, first, count * k.threads)
+        return Share(self._layer(), self._columns, extent, first, count * k.threads)
 
     def _at_once(self, loads: int = 16) -> tuple[int, int]:
         return loads_at_once(self._dtype, self._rows, self._columns, self._k.threads, loads)
 
-    def _meet(self, work: Assignment, *, publish: bool) -> None:
+    def _meet(self, work: SplitKScheduler, *, publish: bool) -> None:
         k, alone = self._k, self._k.barrier if publish else lambda: None
         if k.machine.max_cluster > 1:
-            k.branch(work.peers > 1, lambda: k.machine.cluster_barrier(k, publish=publish), alone)
+            k.branch(work.cluster_splits > 1, lambda: k.machine.cluster_barrier(k, publish=publish), alone)
         else:
             alone()
 
-    def _totals(self, mine: "Share", work: Assignment, number: Value, loads: int) -> Iterator["Share"]:
-        """Given its team's sums, the shares of the whole that this workgroup comes to hold: its own, or none."""
-        k, finishes = self._k, self._k.variable(work.parts == 1)
-        with k.when(work.parts > 1):
+    def _totals(self, mine: "Share", work: SplitKScheduler, number: Value, loads: int) -> Iterator["Share"]:
+        """Given its cluster's sums, the shares of the whole that this workgroup comes to hold: its own, or none."""
+        k, finishes = self._k, self._k.variable(work.global_splits == 1)
+        with k.when(work.global_splits > 1):
             self._leave(mine, work, number)
             finishes.value = self._gather_if_last(mine, work, number, loads)
         with k.when(finishes.value):
             yield mine
 
-    def _partials(self, share: "Share", work: Assignment, number: Value) -> Slices:
-        """Where the teams leave their sums, in global memory."""
+    def _partials(self, share: "Share", work: SplitKScheduler, number: Value) -> Slices:
+        """Where the clusters leave their sums, in global memory."""
         size = self._rows * self._columns
-        partials = self._k.pointer("partials", self._dtype, writable=True) + (number * work.parts).to(i64) * size
+        partials = (
+            self._k.pointer("partials", self._dtype, writable=True) + (number * work.global_splits).to(i64) * size
+        )
         return lambda part, down: partials + part.to(i64) * size + down * self._columns + share.across
 
-    def _leave(self, mine: "Share", work: Assignment, number: Value) -> None:
+    def _leave(self, mine: "Share", work: SplitKScheduler, number: Value) -> None:
         place = self._partials(mine, work, number)
         for down in mine.rows():
             place(work.part, down).store(_load(mine.at(down)), align=VECTOR_BYTES)
         self._k.barrier()
 
-    def _gather_if_last(self, mine: "Share", work: Assignment, number: Value, loads: int) -> Value:
+    def _gather_if_last(self, mine: "Share", work: SplitKScheduler, number: Value, loads: int) -> Value:
         k = self._k
         with k.when(k.thread == 0):
-            self._is_last.store(is_last_to_arrive(k, number * work.peers + work.rank, work.parts).to(i32))
+            self._is_last.store(
+                is_last_to_arrive(k, number * work.cluster_splits + work.rank, work.global_splits).to(i32)
+            )
         k.barrier()
         is_last = self._is_last.load() != 0
         with k.when(is_last):
-            self._gather(mine, work.parts, self._partials(mine, work, number), self._at_once(loads))
+            self._gather(mine, work.global_splits, self._partials(mine, work, number), self._at_once(loads))
         return is_last
 
     def _gather(self, mine: "Share", count: Value, place: Slices, at_once: tuple[int, int]) -> None:
@@ -164,18 +178,18 @@ class Share:
     """A work-item's runs of 16 bytes: every `stride`-th from `first` on, which all lie below one another."""
 
     def __init__(
-        self, plane: SharedMatrix, columns: int, extent: tuple[Value, Value], first: Value, stride: Value
+        self, layer: SharedMatrix, columns: int, extent: tuple[Value, Value], first: Value, stride: Value
     ) -> None:
-        run = VECTOR_BYTES // plane.origin.dtype.size
+        run = VECTOR_BYTES // layer.origin.dtype.size
         self._top, self.across = divmod(first * run, columns)
-        self.extent, self._plane, self.step = extent, plane, stride * run // columns
+        self.extent, self._layer, self.step = extent, layer, stride * run // columns
         self.end = first.k.select(self.across < extent[1], extent[0], 0)
 
     def rows(self, every: int = 1) -> Iterator[Value]:
         return self._top.k.range(self._top, self.end, self.step * every)
 
     def at(self, down: Value) -> Pointer:
-        return self._plane.at(down, self.across).origin
+        return self._layer.at(down, self.across).origin
 
 
 def _load(place: Pointer, where: Value | None = None) -> Value:

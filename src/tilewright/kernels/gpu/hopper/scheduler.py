@@ -1,23 +1,23 @@
-"""How tiles are dealt out to workgroups that stay on their units: in waves, and in an order that L2 can serve."""
+"""The tile scheduler of persistent workgroups, which take tiles in waves, and in an order that L2 can serve."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.builder import Value
 from tilewright.builder.fragments import Place
 from tilewright.integers import ceil_div, round_up
-from tilewright.kernels.gpu.hopper.method import method_of
-from tilewright.kernels.gpu.order import locate_tile
-from tilewright.kernels.gpu.seating import Seating, best_seating
+from tilewright.kernels.gpu.hopper.policy import policy_of
+from tilewright.kernels.gpu.raster import Raster, best_raster, locate_tile
+from tilewright.kernels.gpu.tile import Tile
 from tilewright.kernels.operands import Operands
 from tilewright.problem import Gemm
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Argument, Kernel, Launch, Schedule
 
-_SMALL_SUMS = 128 * 128  # a workgroup with fewer multiplies faster than L2 can feed every unit
+_SMALL_SUMS = 128 * 128  # a workgroup with fewer multiplies faster than L2 can feed every SM
 
 
-class Deal(NamedTuple):
+class PersistentGrid(NamedTuple):
     """On the host. Here a tile is what one workgroup or a pair computes at a time, and each workgroup has a part."""
 
     rows: int  # of a tile, in real sums
@@ -29,10 +29,10 @@ class Deal(NamedTuple):
     across: int
 
     @classmethod
-    def of(cls, problem: Gemm, chip: Gpu, part: Place, pair: Place) -> "Deal":
-        rows, columns, parts = part[0] * pair[0], part[1] * pair[1], method_of(problem.form).parts
-        down, across = ceil_div(problem.m * parts, rows), ceil_div(problem.n * parts * problem.form.twins, columns)
-        return cls(rows, columns, pair, chip.units // (pair[0] * pair[1]), problem.batch, down, across)
+    def of(cls, problem: Gemm, chip: Gpu, part: Place, pair: Place) -> "PersistentGrid":
+        rows, columns, parts = part[0] * pair[0], part[1] * pair[1], policy_of(problem.form).parts
+        down, across = ceil_div(problem.m * parts, rows), ceil_div(problem.columns * parts, columns)
+        return cls(rows, columns, pair, chip.sms // (pair[0] * pair[1]), problem.batch, down, across)
 
     @property
     def width(self) -> int:
@@ -53,17 +53,17 @@ class Deal(NamedTuple):
 
     def cluster(self, chip: Gpu) -> int:
         """Neighbours share one, as large as leaves room for all."""
-        sizes = (size for size in (8, 4) if chip.has_seats(self.tiles * self.size, size))
-        return next(sizes, 2) if self.down * self.across > 1 and chip.units % 2 == 0 else self.size
+        sizes = (size for size in (8, 4) if chip.fits_at_once(self.tiles * self.size, size))
+        return next(sizes, 2) if self.down * self.across > 1 and chip.sms % 2 == 0 else self.size
 
     def starves(self, chip: Gpu) -> bool:
         """Whether small tiles leave no room for large clusters. A result that is two tiles wide needs none."""
         is_small = self.rows * self.columns / self.size < _SMALL_SUMS
         return is_small and self.waves == 1 and min(self.down, self.across) > 2 and self.cluster(chip) <= 2
 
-    def seating(self, chip: Gpu) -> Seating:
+    def raster(self, chip: Gpu) -> Raster:
         bands = (1, 2, self.down) if self.waves == 1 else (self._band_for_waves,)
-        return best_seating((self.rows, self.columns), self.down, self.across, self.cluster(chip) // self.size, bands)
+        return best_raster((self.rows, self.columns), self.down, self.across, self.cluster(chip) // self.size, bands)
 
     @property
     def _band_for_waves(self) -> int:
@@ -75,19 +75,26 @@ class Deal(NamedTuple):
         return ceil_div(self.down, max(round(self.down / square), 1))
 
     def schedule(self, kernel: Kernel, arguments: Mapping[str, Argument], chip: Gpu) -> Schedule:
-        mine, cluster = {"width": self.width, "tiles": self.tiles, **self.seating(chip).arguments}, self.cluster(chip)
+        mine, cluster = {"width": self.width, "tiles": self.tiles, **self.raster(chip).arguments}, self.cluster(chip)
         groups = round_up(min(self.tiles, self.slots) * self.size, cluster)
         return Schedule((Launch(kernel, groups, {**arguments, **mine}, cluster),))
 
 
-def my_parts(
-    operands: Operands, part: tuple[int, Value | int], pair: Place, first: Value | int = 0, every: int = 1
-) -> Iterator[tuple[Operands, Value, Value]]:
-    """A loop over this workgroup's parts, or over every so many: the product, and where the real sums start."""
-    k, (down, across) = operands.m.k, pair
-    mine, rank = divmod(k.group, down * across)
-    slots = k.groups // (down * across)
-    for number in k.range(mine + slots * first, k.argument("tiles"), slots * every):
-        product, row, column = locate_tile(number)
-        row, column = row * down + rank % down, column * across + rank % across
-        yield operands.product(product), row * part[0], column * part[1]
+@dataclass(frozen=True)
+class PersistentScheduler:
+    """Workgroups stay on their SMs, and take the tiles of a dense product in waves."""
+
+    shape: Place  # of a workgroup's results, at most
+    pair: Place
+    depth: int  # of a step
+    narrows: bool  # whether a launch says how wide the tiles are
+
+    def tiles(self, operands: Operands) -> Iterator[Tile]:
+        k, (down, across) = operands.m.k, self.pair
+        shape = self.shape[0], k.argument("width") if self.narrows else self.shape[1]
+        mine, rank = divmod(k.group, down * across)
+        steps = k.ceil_div(operands.k, self.depth)
+        for number in k.range(mine, k.argument("tiles"), k.groups // (down * across)):
+            product, row, column = locate_tile(number)
+            corner = (row * down + rank % down) * shape[0], (column * across + rank % across) * shape[1]
+            yield Tile(operands.product(product), corner, shape, k.index(0), steps, corner).moved_back()
