@@ -76,7 +76,7 @@ def test_llvm_emits_the_instructions_whose_layouts_we_hold(name):
 )
 def test_each_type_takes_what_its_chip_has(chip, dtype, math, instruction):
     (launch,) = routine_for(chip, 512, 512, 512, dtype, math=math).schedule.launches
-    assert launch.kernel.facts[1].recipe.instruction.name.startswith(instruction)
+    assert launch.kernel.facts[1].atom.instruction.name.startswith(instruction)
 
 
 @pytest.mark.parametrize("name", ["gfx908", "gfx90a", "gfx950", "gfx1201"])

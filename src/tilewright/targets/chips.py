@@ -19,30 +19,30 @@ class Gpu:
     name: str
     wave_size: int
     instructions: tuple[MatrixInstruction, ...]
-    sms: int  # multiprocessors, or compute units
+    sms: int  # or AMD's CUs
     shared_bytes: int  # for one workgroup
-    registers: int  # 32-bit registers in a unit
+    registers: int  # 32-bit registers in an SM
     clock: float  # Hz, under load
     bandwidth: float  # bytes a second that a kernel can read from device memory
-    fma_rate: int  # plain f32 multiply-adds that a unit finishes in a cycle
+    fma_rate: int  # plain f32 multiply-adds that an SM finishes in a cycle
     async_copy: bool = False
     block_loads: bool = False
     converts_fp8: bool = False
     splits_f32: bool = False  # whether six bf16 products beat one of f32, and keep subnormal pieces
     max_cluster: int = 1
-    gpcs: tuple[int, ...] = ()  # units in each; as cards differ, only what all have in common
+    gpcs: tuple[int, ...] = ()  # SMs in each; as cards differ, only what all have in common
     hopper: bool = False  # has TMA and wgmma
     chiplets: int = 1  # each with an L2 of its own; workgroups go to them round-robin
     flushes_subnormals: bool = False  # in its matrix instructions for 16-bit floats
 
     def sms_for(self, cluster: int) -> int:
-        """The units that clusters of this size can cover at once. A cluster cannot span two gpcs."""
+        """The SMs that clusters of this size can cover at once. A cluster cannot span two GPCs."""
         if cluster <= 2:
             return self.sms // cluster * cluster
         return _covered(self.gpcs, cluster) * self.sms // sum(self.gpcs)
 
     def fits_at_once(self, groups: int, cluster: int) -> bool:
-        """Whether so many workgroups surely get a unit each. On a chip with fewer units, the gpcs are a guess."""
+        """Whether so many workgroups surely get an SM each. On a chip with fewer SMs, the GPCs are a guess."""
         return (cluster <= 2 or self.sms == sum(self.gpcs)) and groups <= self.sms_for(cluster)
 
     def instruction_for(self, a: DType, b: DType | None = None) -> MatrixInstruction | None:

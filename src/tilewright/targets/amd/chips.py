@@ -28,13 +28,13 @@ from tilewright.targets.chips import Gpu
 class AmdGpu(Gpu):
     fp8: tuple[DType, ...] = ()  # what its instructions take "fp8" and "bf8" to mean, if it has any
     rounds_to_bf16: bool = False  # in one instruction
-    paired_units: bool = False  # two compute units form a workgroup processor, and HIP counts those
+    paired_cus: bool = False  # two compute units form a workgroup processor, and HIP counts those
 
     def with_units(self, reported: int) -> "AmdGpu":
         """The chip of a card, or of one of its partitions, with as many multiprocessors as HIP reports."""
-        units = reported * (2 if self.paired_units else 1)
-        chiplets = min(ceil_div(units * self.chiplets, self.sms), self.chiplets)
-        return replace(self, sms=units, chiplets=chiplets, bandwidth=self.bandwidth * units / self.sms)
+        cus = reported * (2 if self.paired_cus else 1)
+        chiplets = min(ceil_div(cus * self.chiplets, self.sms), self.chiplets)
+        return replace(self, sms=cus, chiplets=chiplets, bandwidth=self.bandwidth * cus / self.sms)
 
 
 _ROWS, _COLUMNS = down(1, 2, 4, 8), across(1, 2, 4, 8)
@@ -147,7 +147,7 @@ _RDNA3 = AmdGpu(
     clock=2.3e9,
     bandwidth=0.85e12,
     fma_rate=64,
-    paired_units=True,
+    paired_cus=True,
 )
 _RDNA4 = replace(
     _RDNA3,

@@ -68,7 +68,7 @@ class AmdMachine(Machine):
         return thread
 
     def shared_array(self, k: Builder, name: str, offset: int, size: int) -> ir.Value:
-        """LDS is one array of a fixed size, from which LLVM knows how many waves share a unit's registers."""
+        """LDS is one array of a fixed size, from which LLVM knows how many waves share a CU's registers."""
         memory = k.module.globals.get("lds")
         if memory is None:
             memory = ir.GlobalVariable(k.module, ir.ArrayType(_BYTE, 0), "lds", addrspace=_ADDRESS_SPACES[Space.SHARED])

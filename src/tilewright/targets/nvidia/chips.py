@@ -71,7 +71,7 @@ _HOPPER = replace(
     hopper=True,
 )
 
-# A device that is present overrides the units, the shared memory and the bandwidth with its own.
+# A device that is present overrides the SMs, the shared memory and the bandwidth with its own.
 NVIDIA_CHIPS = {
     chip.name: chip
     for chip in (
