@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import tilewright as tw
 from tilewright.targets.nvidia.driver import device_count
 
 from support import BACKENDS, GPU_LIBRARIES, Backend
@@ -61,6 +62,14 @@ def backend(request):
     if request.param in GPU_LIBRARIES:
         pytest.importorskip(request.param)
     return Backend(request.param)
+
+
+@pytest.fixture
+def afresh():
+    """For a test that changes how calls are prepared: it finds none that is ready, and leaves none."""
+    tw.set_num_threads(None)
+    yield
+    tw.set_num_threads(None)
 
 
 @pytest.fixture

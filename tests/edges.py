@@ -40,8 +40,8 @@ from support import (
     from_torch,
     i8,
     i32,
+    plan_for,
     poisoned,
-    routine_for,
     small_integers,
     widened,
 )
@@ -277,7 +277,7 @@ def overrun(memory):
     a, b, out = (memory.put(np.ones(shape, f64)) for shape in ((7, 8), (8, 8), (8, 8)))
     addresses = tuple(library_of(x, "").address(x) for x in (a, b, out))
     plain = next(each.name for each in tw.instances(b, b) if not each.name.startswith("hopper"))  # with no TMA
-    routine_for(memory.target, 8, 8, 8, f64, instance=plain).launcher((*addresses, 0, 0, 1, 0, 0, 0), 0)
+    plan_for(memory.target, 8, 8, 8, f64, instance=plain).launcher((*addresses, 0, 0, 1, 0, 0, 0), 0)
     memory.get(out)
 
 

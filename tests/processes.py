@@ -22,7 +22,7 @@ import pytest
 from llvmlite import binding
 
 import tilewright as tw
-from tilewright.products import dispatch
+from tilewright.runtime import dispatch
 from tilewright.targets import cache, running_target
 from tilewright.targets.host import loader, pool, target
 from tilewright.targets.launch import Kernel
@@ -382,7 +382,7 @@ def meet_many_shapes():
     assert (plan(a, a.mT) == 9).all()
     growth_kib(lambda batch: multiply(1, 1, 5, (batch,), instance="tiny"), range(64, 100))
     assert growth_kib(lambda batch: multiply(1, 1, 5, (batch,), instance="tiny"), range(100, 200)) < 256
-    assert held("Routine") < 8
+    assert held("Plan") < 8
 
 
 def compile_and_load_again_and_again():

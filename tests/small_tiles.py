@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 
 import tilewright as tw
-from tilewright.planning import ranking, routine
+from tilewright.planning import ranking
+from tilewright.runtime import plan
 from tilewright.targets.chips import Cpu
 
 
@@ -22,7 +23,7 @@ def _choose(problem, target, options):
 @contextmanager
 def on_small_tiles():
     try:
-        with mock.patch.object(routine, "choose", _choose):
+        with mock.patch.object(plan, "choose", _choose):
             yield
     finally:
         tw.set_num_threads(None)  # which forgets the choices

@@ -18,7 +18,7 @@ from tilewright.arrays.dtypes import RESULT_TYPES, as_dtype
 from tilewright.arrays.view import View
 from tilewright.planning.options import Options
 from tilewright.planning.request import Number, Request
-from tilewright.planning.routine import Routine
+from tilewright.runtime.plan import Plan
 from tilewright.targets import GPUS, assembling_target, running_target
 from tilewright.targets.launch import Address, Kernel, Launch
 
@@ -177,9 +177,7 @@ def assert_product(result, a, b, alpha=1, beta=1, c=0, bias=0, activation=None):
     assert not wrong.any(), f"{wrong.sum()} of {wrong.size} are wrong, first at {np.argwhere(wrong)[:1]}"
 
 
-def routine_for(
-    target, m, n, k, dtype, layout="NN", batch=(), *, bias=False, activation=None, out_dtype=None, **options
-):
+def plan_for(target, m, n, k, dtype, layout="NN", batch=(), *, bias=False, activation=None, out_dtype=None, **options):
     """A product on a target that need not be present, without its arrays."""
     dtype = as_dtype(dtype, "dtype")
 
@@ -191,7 +189,7 @@ def routine_for(
     request = Request(
         a, b, None, None, row, Number.ONE, None, out_dtype and as_dtype(out_dtype, "out", RESULT_TYPES), activation
     )
-    return Routine(request.problem, Options(**options), assembling_target(target))
+    return Plan(request.problem, Options(**options), assembling_target(target))
 
 
 def supported_or_skip(backend, name, a, b, **options):

@@ -108,13 +108,13 @@ def write(folder: Path, name: str) -> None:
     """The calls run on a target that records its launches and starts none."""
     target, texts = assembling_target(name), list[str]()
 
-    def prepare(schedule: Schedule, slots: object) -> Callable[..., None]:
+    def prepare(schedule: Schedule, *_: object) -> Callable[..., None]:
         for launch in schedule.launches:
             texts.append(f"// {launch.groups} groups of {launch.kernel.threads}, in clusters of {launch.cluster}")
             texts.append(target.assembly(launch.kernel))
         return lambda values, stream: None
 
-    target.prepare, target.launcher = prepare, lambda launch, slots: prepare(Schedule((launch,)), slots)
+    target.prepare = prepare
     (folder / name).mkdir(parents=True, exist_ok=True)
     with mock.patch("tilewright.targets.running_target", return_value=target):
         for calls in (products, hopper, graphs, others):

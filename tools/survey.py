@@ -32,13 +32,13 @@ from tilewright.bench.workload import Workload
 from tilewright.kernels import instances_for
 from tilewright.kernels.gpu.scheduler import MOST_COOPERATING, Grid
 from tilewright.planning.options import Options
-from tilewright.planning.request import SLOTS
-from tilewright.planning.routine import Routine
+from tilewright.runtime.plan import Plan
 from tilewright.targets import running_target
 from tilewright.targets.host.threads import allowed_cores
 from tilewright.targets.launch import Schedule
 from tilewright.targets.target import Target
 
+_SLOTS = ("a", "b", "out")
 _BURST_SECONDS, _WARMING_SECONDS, _BLOCK_SECONDS = 250e-6, 0.025, 0.045
 
 
@@ -61,10 +61,10 @@ def in_teams_of(peers: int | None) -> AbstractContextManager[object]:
 
 def trials(case: Case, target: Target, math: str, slack: float, variants: int) -> Iterator[tuple[Trial, Schedule]]:
     """The model's pick first. Instances within `slack` of it by the model follow, each in its best `variants`."""
-    routine = Routine(case.request(target.device).problem, Options(math), target)
-    problem, chip, pick = routine.problem, target.chip, routine.choice
+    plan = Plan(case.request(target.device).problem, Options(math), target)
+    problem, chip, pick = plan.problem, target.chip, plan.choice
     by_name = {each.name: each for each in instances_for(chip)}
-    for candidate in dict.fromkeys((pick, *routine.candidates)):
+    for candidate in dict.fromkeys((pick, *plan.candidates)):
         if not candidate.supported or candidate.seconds > slack * pick.seconds:
             continue
         instance, others = by_name[candidate.name], []
@@ -85,7 +85,7 @@ def _listed(target: str, math: str, slack: float, variants: int, case: Case) -> 
 
 
 def _compile(target: str, schedule: Schedule) -> None:
-    running_target(target).prepare(schedule, SLOTS)
+    running_target(target).prepare(schedule, _SLOTS)
 
 
 def _time_on_cpu(call: Callable[[int], object]) -> Callable[[], float]:
@@ -162,8 +162,8 @@ def survey(case: Case, rig: Any, math: str, listed: list[tuple[Trial, Schedule]]
     workload = Workload(case, rig, math)
     on_gpu, sets = rig.target.device.kind == "cuda", workload.sets
     address = (lambda array: array.data_ptr()) if on_gpu else (lambda array: array.ctypes.data)
-    values = [(address(x.a), address(x.b), address(x.out), 0, 0, 1.0, 0.0, 0, 0) for x in sets]
-    launchers = [rig.target.prepare(schedule, SLOTS) for _, schedule in listed]
+    values = [(address(x.a), address(x.b), address(x.out)) for x in sets]
+    launchers = [rig.target.prepare(schedule, _SLOTS) for _, schedule in listed]
     contenders = [[partial(launcher, each) for each in values[:128]] for launcher in launchers]
     if on_gpu:
         peer_name, contender = next(iter(workload.peers()[0].items()))
@@ -171,7 +171,7 @@ def survey(case: Case, rig: Any, math: str, listed: list[tuple[Trial, Schedule]]
         peer = [lambda stream, call=call: call() for call in calls]
         peer[0](0)
         contenders.append(peer)
-    estimate = Routine(case.request(rig.target.device).problem, Options(math), rig.target).choice.seconds
+    estimate = Plan(case.request(rig.target.device).problem, Options(math), rig.target).choice.seconds
     timers = [_time_on_gpu(calls, estimate) if on_gpu else _time_on_cpu(calls[0]) for calls in contenders]
     rounds = [[timer() for timer in timers] for _ in range(4)][1:]
     seconds = [statistics.median(each) for each in zip(*rounds, strict=True)]

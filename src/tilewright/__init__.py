@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tilewright.process import delaying_forks
-from tilewright.products.matmul import Plan, get_num_threads, instances, matmul, plan, set_num_threads
+from tilewright.products.matmul import MatmulPlan as Plan
+from tilewright.products.matmul import get_num_threads, instances, matmul, plan, set_num_threads
 
 if TYPE_CHECKING:
     from tilewright import bench, blas, check, ir, ops

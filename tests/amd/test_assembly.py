@@ -18,7 +18,7 @@ from tilewright.targets.driver import DriverError
 from tilewright.targets.launch import Kernel
 
 from amd.code_objects import metadata, needs_linker, own_arguments
-from support import LAYOUTS, routine_for
+from support import LAYOUTS, plan_for
 
 EVERYTHING = bool(os.environ.get("TILEWRIGHT_TEST_ALL"))
 NO_SCRATCH = " 0 bytes of scratch\n"
@@ -33,17 +33,17 @@ def assembly(chip, body, threads=64):
 def largest(chip, dtype, layout, size, options):
     """The product on the first of the chip's instances that takes it, which needs the most registers."""
     usable = {
-        each.name for each in routine_for(chip, size, size, size, dtype, layout, **options).candidates if each.supported
+        each.name for each in plan_for(chip, size, size, size, dtype, layout, **options).candidates if each.supported
     }
     name = next(each.name for each in instances_for(AMD_CHIPS[chip]) if each.name in usable)
-    return routine_for(chip, size, size, size, dtype, layout, instance=name, **options)
+    return plan_for(chip, size, size, size, dtype, layout, instance=name, **options)
 
 
 @pytest.mark.parametrize(("turn", "chip"), list(enumerate(AMD_CHIPS)))
 def test_the_largest_tiles_use_the_matrix_unit_and_wide_loads_and_no_scratch(turn, chip):
     for number, (dtype, options) in enumerate(KINDS if EVERYTHING else [KINDS[turn % 4]]):
-        routine = largest(chip, dtype, LAYOUTS[(turn + number) % 4], 4096, options)
-        text, instruction = routine.assembly(), routine.schedule.launches[0].kernel.facts[1].recipe.instruction
+        plan = largest(chip, dtype, LAYOUTS[(turn + number) % 4], 4096, options)
+        text, instruction = plan.assembly(), plan.schedule.launches[0].kernel.facts[1].recipe.instruction
         assert instruction.name in text if instruction.on_matrix_unit else not re.search("v_mfma|v_wmma", text)
         assert re.search(r"global_load_(dwordx4|b128)", text)
         assert text.endswith(NO_SCRATCH)
@@ -52,9 +52,7 @@ def test_the_largest_tiles_use_the_matrix_unit_and_wide_loads_and_no_scratch(tur
 
 def test_a_tiny_product_keeps_its_sums_in_registers():
     assert (
-        routine_for("gfx1201", 13, 13, 13, "c128", batch=(10_000,), instance="tiny_56KiB")
-        .assembly()
-        .endswith(NO_SCRATCH)
+        plan_for("gfx1201", 13, 13, 13, "c128", batch=(10_000,), instance="tiny_56KiB").assembly().endswith(NO_SCRATCH)
     )
 
 

@@ -14,7 +14,7 @@ from tilewright.targets import GPUS, assembling_target
 from tilewright.targets.amd.chips import AMD_CHIPS, AMD_RELATIVES, chip_named
 from tilewright.targets.launch import Kernel
 
-from support import factors, i8, launch, routine_for, small_integers, widened
+from support import factors, i8, launch, plan_for, small_integers, widened
 
 FAMILIES = {"gfx908": "cdna1", "gfx90a": "cdna2", "gfx942": "cdna3", "gfx950": "cdna3"}
 FAMILIES |= {"gfx1100": "rdna3", "gfx1201": "rdna4"}
@@ -75,7 +75,7 @@ def test_llvm_emits_the_instructions_whose_layouts_we_hold(name):
     ],
 )
 def test_each_type_takes_what_its_chip_has(chip, dtype, math, instruction):
-    (launch,) = routine_for(chip, 512, 512, 512, dtype, math=math).schedule.launches
+    (launch,) = plan_for(chip, 512, 512, 512, dtype, math=math).schedule.launches
     assert launch.kernel.facts[1].atom.instruction.name.startswith(instruction)
 
 
@@ -102,7 +102,7 @@ def corners(k, chiplets):
 def assigned(m, n, parts, chiplets):
     """The slice, row and column of each workgroup."""
     chip = replace(GPUS["gfx942"], chiplets=chiplets)
-    problem = routine_for("gfx942", m, n, 64, "bf16", "NT").problem
+    problem = plan_for("gfx942", m, n, 64, "bf16", "NT").problem
     grid = Grid.of(problem, chip, (128, 128, 1), parts)
     out = np.zeros((grid.groups, 3), np.int32)
     launch("sim:gfx942", lambda k: corners(k, chiplets), 1, len(out), out=out, **grid.arguments)

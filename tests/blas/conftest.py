@@ -1,17 +1,17 @@
 import pytest
 from small_tiles import small_tiles  # noqa: F401, a fixture
 
-from tilewright.blas import dispatch
+from tilewright.blas import planning
 
 
 @pytest.fixture
-def launched(monkeypatch):
+def launched(monkeypatch, afresh):
     """For each call in turn, the kernels that it launches."""
-    kernels, launch = [], dispatch._launch
+    kernels, launcher_of = [], planning.launcher_of
 
-    def record(target, work, *rest):
-        kernels.append(tuple(each.kernel for each in work.routine.schedule.launches))
-        launch(target, work, *rest)
+    def recording(work):
+        launcher, its_own = launcher_of(work), tuple(each.kernel for each in work.schedule.launches)
+        return lambda *call: (kernels.append(its_own), launcher(*call))
 
-    monkeypatch.setattr(dispatch, "_launch", record)
+    monkeypatch.setattr(planning, "launcher_of", recording)
     return kernels

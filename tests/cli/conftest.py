@@ -2,7 +2,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.bench import cpu, timing, workload
-from tilewright.planning import routine
+from tilewright.runtime import plan
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +15,7 @@ def hurried(monkeypatch, tmp_path):
 @pytest.fixture
 def two_instances(monkeypatch):
     """Each one more costs a compile."""
-    monkeypatch.setattr(routine, "rank", lambda *problem, rank=routine.rank: rank(*problem)[:2])
+    monkeypatch.setattr(plan, "rank", lambda *problem, rank=plan.rank: rank(*problem)[:2])
 
 
 @pytest.fixture

@@ -13,8 +13,9 @@ from tilewright.bench.logs import lines
 from tilewright.bench.workload import Workload
 from tilewright.cli import replay
 from tilewright.planning.options import Options
-from tilewright.planning.routine import Routine
-from tilewright.products import log, matmul
+from tilewright.products import log
+from tilewright.runtime.plan import Plan
+from tilewright.targets.host.target import HostTarget
 
 from commands import run, run_json
 from support import bf16, f16, f32, factors
@@ -123,10 +124,9 @@ def test_a_logged_case_is_column_major():
     assert ours[2, 3, 4] == pytest.approx(expected, rel=1e-5)
 
 
-def test_every_line_of_our_own_log_is_read_as_the_product_that_wrote_it(tmp_path, monkeypatch):
+def test_every_line_of_our_own_log_is_read_as_the_product_that_wrote_it(tmp_path, monkeypatch, afresh):
     monkeypatch.setattr(log, "PATH", str(path := tmp_path / "own.log"))
-    monkeypatch.setattr(matmul._dispatcher, "calls", {})
-    monkeypatch.setattr(Routine, "launcher", property(lambda routine: lambda values, stream: None))
+    monkeypatch.setattr(HostTarget, "prepare", lambda *_: lambda values, stream: None)
     (a, b), ones = factors(5, 7, 64, f32, "NT"), np.ones((5, 7), f32)
     codes = [each.astype(ml_dtypes.float8_e4m3fn) for each in (a, b)]
     scaled = tw.Quantized(codes[0], np.ones((5, 4), f32), (1, 16)), tw.Quantized(codes[1], np.float32(2))
@@ -153,7 +153,7 @@ def test_every_line_of_our_own_log_is_read_as_the_product_that_wrote_it(tmp_path
         assert expected.items() <= row.items()
     for line in path.read_text().splitlines()[:-1]:
         assert (case := case_of(line)).shape == "5x7x64"
-        assert Routine(case.problem(open_rig("cpu").target.device), Options(), open_rig("cpu").target).choice
+        assert Plan(case.problem(open_rig("cpu").target.device), Options(), open_rig("cpu").target).choice
     assert "the result is empty" in run(f"replay {ON_CPU}", stdin=path.read_text().splitlines()[-1]).stdout
     assert empty["m"] == 0
 

@@ -16,7 +16,7 @@ from tilewright.targets.host import target as host
 from tilewright.targets.host.chips import CPUS
 from tilewright.targets.host.dot_products import DotInstruction
 
-from support import assert_product, bf16, f32, factors, normal, poisoned, routine_for
+from support import assert_product, bf16, f32, factors, normal, plan_for, poisoned
 
 i8, i32 = np.int8, np.int32
 
@@ -192,9 +192,9 @@ def test_complex_products_in_each_family(dtype, family, layout, batch, sizes):
     assert (error <= 8 * np.finfo(dtype).eps * (abs(a) @ abs(b))).all()
 
 
-def innermost_loop(routine, instruction):
+def innermost_loop(plan, instruction):
     """The run of instructions without a label that has the most of `instruction`."""
-    return max(re.split(r"^\.LBB.*$", routine.assembly(), flags=re.MULTILINE), key=lambda run: run.count(instruction))
+    return max(re.split(r"^\.LBB.*$", plan.assembly(), flags=re.MULTILINE), key=lambda run: run.count(instruction))
 
 
 @pytest.mark.parametrize(
@@ -209,7 +209,7 @@ def innermost_loop(routine, instruction):
     ],
 )
 def test_microkernels_use_the_chips_instruction_and_do_not_spill(chip, dtype, m, instruction):
-    loop = innermost_loop(routine_for(chip, m, 900, 900, dtype, "NT"), instruction)
+    loop = innermost_loop(plan_for(chip, m, 900, 900, dtype, "NT"), instruction)
     assert loop.count(instruction) >= CPUS[chip].registers // 2
     assert not re.search(r"\(%rsp\).*%[yz]mm|%[yz]mm.*\(%rsp\)", loop)
 

@@ -5,7 +5,7 @@ import pytest
 from tilewright.bench.budgets import planned
 from tilewright.targets import assembling_target
 
-from support import routine_for, run_python
+from support import plan_for, run_python
 
 
 @pytest.mark.parametrize(
@@ -36,14 +36,14 @@ def test_products_borrow_at_most_64_mib_and_repack_in_chunks_to_at_most_twice_th
 @pytest.mark.parametrize("chip", ["sm_90", "avx512"])
 def test_a_forced_split_past_the_limit_is_refused(chip):
     with pytest.raises(ValueError, match=r"split_k=1000 would need \d+ MiB for partial sums, and the limit is 4096"):
-        _ = routine_for(chip, 16384, 16384, 65536, "bf16", split_k=1000).choice
+        _ = plan_for(chip, 16384, 16384, 65536, "bf16", split_k=1000).choice
 
 
 def test_a_shared_operand_is_not_copied():
     for chip in ("sm_90", "avx512"):
-        routine = routine_for(chip, 4_000_000, 4, 4, "f32")  # how a batch of 4x4 matrices with one b arrives
-        assert routine.choice.name.startswith("tiny")
-        assert routine.schedule.workspace_bytes == routine.schedule.counter_bytes == 0
+        plan = plan_for(chip, 4_000_000, 4, 4, "f32")  # how a batch of 4x4 matrices with one b arrives
+        assert plan.choice.name.startswith("tiny")
+        assert plan.schedule.workspace_bytes == plan.schedule.counter_bytes == 0
 
 
 def test_importing_leaves_the_heavy_libraries_alone():

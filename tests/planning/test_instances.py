@@ -10,7 +10,7 @@ from tilewright.kernels import instances_for
 from tilewright.targets import GPUS
 from tilewright.targets.host.chips import CPUS
 
-from support import f32, factors, poisoned, routine_for
+from support import f32, factors, plan_for, poisoned
 
 
 @pytest.mark.parametrize("chip", [*GPUS.values(), *CPUS.values()], ids=lambda chip: chip.name)
@@ -83,7 +83,7 @@ def test_the_figures_that_are_shown_are_those_that_rank(target):
     ],
 )
 def test_each_kind_of_shape_goes_to_its_family(chip, problem, family, splits):
-    routine = routine_for(chip, *problem)
-    assert routine.choice.name.startswith(family)
-    assert splits in (None, routine.choice.split_k > 1)
-    assert len(routine.schedule.launches) == 1
+    plan = plan_for(chip, *problem)
+    assert plan.choice.name.startswith(family)
+    assert splits in (None, plan.choice.split_k > 1)
+    assert len(plan.schedule.launches) == 1

@@ -9,7 +9,7 @@ import tilewright as tw
 from tilewright.planning import tuning
 from tilewright.targets import running_target
 
-from support import assert_product, f32, factors, routine_for
+from support import assert_product, f32, factors, plan_for
 
 # Format 1, as released. Every later version must read it.
 FORMAT_1 = """{"format": 1, "device": "any", "entries": [
@@ -32,7 +32,7 @@ def picked(a=A, b=B, **options):
 
 
 def store(m, instance="packed_8x1v"):
-    problem = routine_for("cpu", m, 48, 640, "f32", "NT").problem
+    problem = plan_for("cpu", m, 48, 640, "f32", "NT").problem
     tuning.store(problem, running_target("cpu"), tuning.Winner(instance, 3), 21.5e-6)
 
 

@@ -10,7 +10,7 @@ import pytest
 import tilewright as tw
 from tilewright.arrays.dtypes import as_dtype
 from tilewright.arrays.view import View
-from tilewright.planning.interaction import InteractionRequest, InteractionRoutine
+from tilewright.products.interaction import InteractionOp
 from tilewright.targets import assembling_target, running_target
 
 from ptxas import assembled
@@ -341,8 +341,8 @@ def kernels_for(target, dtype, features, dim, instance=None):
         View.contiguous(as_dtype(dtype, "x"), (4096, *shape))
         for shape in ((features, dim), (dim + features * (features - 1) // 2,))
     )
-    requests = (InteractionRequest(views, "lower", False, 1) for views in ({"x": x}, {"x": x, "grad": grad}))
-    return [InteractionRoutine(request, instance, target).launch().kernel for request in requests]
+    ops = (InteractionOp(views, {}, target, instance=instance) for views in ({"x": x}, {"x": x, "grad": grad}))
+    return [op.schedule.launches[0].kernel for op in ops]
 
 
 @pytest.mark.parametrize(("dtype", "features"), [("f16", 27), ("f32", 27), ("bf16", 128)])

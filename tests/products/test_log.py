@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.planning.routine import Routine
-from tilewright.products import log, matmul
+from tilewright.products import log
+from tilewright.targets.host.target import HostTarget
 
 from blas.calls import Call, c64, put
 from support import TORCH_GPU, Backend, assert_product, bf16, f16, f32, f64, factors, normal, on, run_python
@@ -19,12 +19,11 @@ CHOICE = "--compute_type f32_r --algo 0 --solution_index 0 --flags 0"
 
 
 @pytest.fixture
-def lines(tmp_path, monkeypatch):
+def lines(tmp_path, monkeypatch, afresh):
     """Turns the log on, and gives a function that takes the lines written since it was last called."""
     path = tmp_path / "products.log"
     path.touch()
     monkeypatch.setattr(log, "PATH", str(path))
-    monkeypatch.setattr(matmul._dispatcher, "calls", {})
     with path.open() as file:
         yield lambda: file.read().splitlines()
 
@@ -32,7 +31,7 @@ def lines(tmp_path, monkeypatch):
 @pytest.fixture
 def logged(lines, monkeypatch):
     """The line of a product, and its options by name. It is not computed, which spares its compile."""
-    monkeypatch.setattr(Routine, "launcher", property(lambda routine: lambda values, stream: None))
+    monkeypatch.setattr(HostTarget, "prepare", lambda *_: lambda values, stream: None)
 
     def line_of(a, b, **options):
         tw.matmul(a, b, **options)

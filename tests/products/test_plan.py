@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.products import dispatch
+from tilewright.runtime import dispatch
 
 from support import assert_product, f16, f32, f64, factors, normal, poisoned
 
@@ -67,10 +67,8 @@ def test_an_unknown_option_is_named():
         tw.plan(*factors(4, 4, 4, f32), splitk=2)
 
 
-def test_only_so_many_signatures_are_kept(monkeypatch):
+def test_only_so_many_signatures_are_kept(monkeypatch, afresh):
     monkeypatch.setattr(dispatch, "MAX_SIGNATURES", 8)
-    dispatcher, b = dispatch.Dispatcher(), np.ones((3, 2), f32)
-    settings = dispatch.Settings(None, None, "default", None, False, None, None)
     for m in range(1, 40):
-        assert (dispatcher.run(np.ones((m, 3), f32), b, None, None, settings, None) == 3).all()
-    assert len(dispatcher.calls) <= 8
+        assert (tw.matmul(np.ones((m, 3), f32), np.ones((3, 2), f32)) == 3).all()
+    assert len(dispatch.ready) <= 8

@@ -11,7 +11,7 @@ import torch
 
 import tilewright as tw
 from tilewright.arrays import libraries
-from tilewright.products import operation
+from tilewright.runtime import op
 from tilewright.targets import assembling_target
 
 from ptxas import assembled
@@ -46,7 +46,7 @@ EACH_KIND = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 
 @pytest.fixture(autouse=True)
-def poisoned_results(monkeypatch):
+def poisoned_results(monkeypatch, afresh):
     """Else an allocator could hand out memory that holds the right answer from an earlier call."""
 
     def poisoning(allocator, byte):
@@ -60,7 +60,6 @@ def poisoned_results(monkeypatch):
 
     for library, byte in ((libraries.NumPy, np.uint8), (libraries.CuPy, np.uint8), (libraries.Torch, torch.uint8)):
         monkeypatch.setattr(library, "allocator", poisoning(library.allocator, byte))
-    monkeypatch.setattr(operation, "_operations", {})
 
 
 @EACH_DEVICE
@@ -224,11 +223,11 @@ def test_calls_follow_streams_and_may_be_captured(block):
 def test_kernels_assemble_without_spills(chip, name, monkeypatch, tmp_path):
     target, (dtype, block, scale_dtype), kernels = assembling_target(chip), KINDS[name], []
 
-    def prepare(schedule, slots):
+    def prepare(schedule, *_):
         kernels.extend(launch.kernel for launch in schedule.launches)
         return lambda values, stream: None
 
-    monkeypatch.setattr(operation, "find_target", lambda *_: SimpleNamespace(chip=target.chip, prepare=prepare))
+    monkeypatch.setattr(op, "find_target", lambda *_: SimpleNamespace(chip=target.chip, prepare=prepare))
     tw.quantize(np.zeros((1024, 4096), bf16), dtype, block=block, scale_dtype=scale_dtype).dequantize(bf16)
     assert "ld.global.v" in assembled(target, kernels, tmp_path)
 

@@ -166,7 +166,7 @@ def test_the_result_has_16_bits_by_default(recipe, dtype):
 def test_a_quantised_weight_is_never_written_out(backend, recipe, m):
     a, b = (to_device(backend, x) for x in factors(m, 256, 512, recipe, exact=True))
     call = _describe(a, b, split_k=1, target=backend.target)[0]
-    assert call.routine.schedule.workspace_bytes == 0
+    assert call.schedule.workspace_bytes == 0
 
 
 def test_a_vector_times_a_quantised_weight():

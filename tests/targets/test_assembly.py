@@ -8,20 +8,20 @@ from tilewright.kernels import instances_for
 from tilewright.targets import GPUS
 
 from ptxas import assembled
-from support import LAYOUTS, routine_for
+from support import LAYOUTS, plan_for
 
 HEAVY = {"bias": True, "activation": "gelu"}
 
 
-def assemble(routine, folder):
-    return assembled(routine.target, (launch.kernel for launch in routine.schedule.launches), folder)
+def assemble(plan, folder):
+    return assembled(plan.target, (launch.kernel for launch in plan.schedule.launches), folder)
 
 
 def supported(chip, name, *problem, **options):
     """The product on one instance, or None if that refuses it."""
-    listed = routine_for(chip, *problem, **options).candidates
+    listed = plan_for(chip, *problem, **options).candidates
     fits = any(each.name == name and each.supported for each in listed)
-    return routine_for(chip, *problem, instance=name, **options) if fits else None
+    return plan_for(chip, *problem, instance=name, **options) if fits else None
 
 
 def names(chip, prefix):
@@ -45,34 +45,34 @@ KINDS = [
 def in_turn(chip, name, number, size):
     """The instances take turns at the types and layouts, so that each meets each kind of tile."""
     kinds = KINDS[3 * number % len(KINDS) :] + KINDS
-    routines = (
+    plans = (
         supported(chip, name, size, size, size, dtype, LAYOUTS[(number + turn) % 4], **options)
         for turn, (dtype, options) in enumerate(kinds)
     )
-    return next(filter(None, routines), None)
+    return next(filter(None, plans), None)
 
 
 @pytest.mark.parametrize(("number", "name"), list(enumerate(names("sm_90", "hopper"))))
 def test_hoppers_instances_assemble_without_spills(number, name, tmp_path):
-    routine = in_turn("sm_90", name, number, 1024)
-    kernels = [each.kernel for each in routine.schedule.launches if each.kernel.name not in ("repack", "fallback_gemm")]
-    text = assembled(routine.target, kernels, tmp_path)
-    assert ("m16n8k8.row.col.f64" if routine.problem.form.operand.part.size == 8 else "wgmma.mma_async") in text
+    plan = in_turn("sm_90", name, number, 1024)
+    kernels = [each.kernel for each in plan.schedule.launches if each.kernel.name not in ("repack", "fallback_gemm")]
+    text = assembled(plan.target, kernels, tmp_path)
+    assert ("m16n8k8.row.col.f64" if plan.problem.form.operand.part.size == 8 else "wgmma.mma_async") in text
     assert "cp.async.bulk.tensor" in text
 
 
 @pytest.mark.parametrize(("number", "name"), list(enumerate(names("sm_80", "tiled"))))
 def test_the_fragment_family_assembles_without_spills(number, name, tmp_path):
     chips = ("sm_80", "sm_90", "sm_89", "sm_80")[number % 3 :]
-    routines = [in_turn(chip, name, number + size, size) for chip, size in zip(chips, (512, 511), strict=False)]
-    assert any(routines)
-    for routine in filter(None, routines):
-        assert "mma.sync" in assemble(routine, tmp_path) or routine.problem.form.operand.part.bits >= 32
+    plans = [in_turn(chip, name, number + size, size) for chip, size in zip(chips, (512, 511), strict=False)]
+    assert any(plans)
+    for plan in filter(None, plans):
+        assert "mma.sync" in assemble(plan, tmp_path) or plan.problem.form.operand.part.bits >= 32
 
 
 @pytest.mark.parametrize("dtype", ["f32", "c64"])
 def test_a_split_product_has_a_fallback(dtype, tmp_path):
-    text = assemble(routine_for("sm_90", 4096, 4096, 4096, dtype), tmp_path)
+    text = assemble(plan_for("sm_90", 4096, 4096, 4096, dtype), tmp_path)
     assert "f32.bf16.bf16" in text
     assert "entry fallback_gemm" in text
 
@@ -82,12 +82,12 @@ def test_a_split_product_has_a_fallback(dtype, tmp_path):
     "problem", [(4, 4, 4, "f32", "NN"), (23, 23, 23, "f64", "TN"), (16, 16, 16, "f16", "NT"), (1, 1, 100, "f32", "NN")]
 )
 def test_the_tiny_family_assembles_without_spills(name, problem, tmp_path):
-    routine = routine_for("sm_90", *problem, (10_000,), instance=name)
-    assert "tiny_gemm" in assemble(routine, tmp_path)
+    plan = plan_for("sm_90", *problem, (10_000,), instance=name)
+    assert "tiny_gemm" in assemble(plan, tmp_path)
 
 
 def test_unaligned_operands_are_repacked_for_the_tensor_cores(tmp_path):
-    text = assemble(routine_for("sm_90", 4095, 4095, 4095, "bf16"), tmp_path)
+    text = assemble(plan_for("sm_90", 4095, 4095, 4095, "bf16"), tmp_path)
     assert "entry repack" in text
     assert "wgmma" in text
 
@@ -95,7 +95,7 @@ def test_unaligned_operands_are_repacked_for_the_tensor_cores(tmp_path):
 @pytest.mark.parametrize("chip", ["sm_86", "sm_89"])
 @pytest.mark.parametrize("dtype", ["bf16", "f64"])
 def test_consumer_cards_get_kernels_that_fit_them(chip, dtype, tmp_path):
-    assert f".target {chip}" in assemble(routine_for(chip, 4096, 4096, 4096, dtype, "NT"), tmp_path)
+    assert f".target {chip}" in assemble(plan_for(chip, 4096, 4096, 4096, dtype, "NT"), tmp_path)
 
 
 MULTIPLIES = {"avx512": r"vfmadd\w+ .*zmm", "avx2": r"vfmadd\w+ .*ymm", "sse2": r"mulp[sd]", "neon": r"fmla v\d+"}
@@ -113,6 +113,6 @@ PROBLEMS = {
     ("chip", "family"), [*zip(MULTIPLIES, PROBLEMS, strict=True), *zip(MULTIPLIES, reversed(PROBLEMS), strict=True)]
 )
 def test_cpu_kernels_are_vectorised_and_call_no_library(chip, family):
-    text = routine_for(chip, *PROBLEMS[family], **HEAVY).assembly().replace("\t", " ")
+    text = plan_for(chip, *PROBLEMS[family], **HEAVY).assembly().replace("\t", " ")
     assert re.search(MULTIPLIES[chip], text)
     assert not re.search(r"^ (callq?|bl) ", text, re.MULTILINE)

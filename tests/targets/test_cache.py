@@ -12,7 +12,7 @@ from tilewright.targets.host.chips import CPUS
 from tilewright.targets.launch import Kernel
 
 from commands import run, run_json
-from support import routine_for
+from support import plan_for
 
 
 @pytest.fixture
@@ -22,8 +22,8 @@ def folder(tmp_path, monkeypatch):
 
 
 def compiled(chip="sm_80", dtype="f16", size=64, instance="tiled_32x32x64B_w2x2x1"):
-    routine = routine_for(chip, size, size, size, dtype, instance=instance)
-    return routine.target.binary(routine.schedule.launches[0].kernel)
+    plan = plan_for(chip, size, size, size, dtype, instance=instance)
+    return plan.target.binary(plan.schedule.launches[0].kernel)
 
 
 def test_a_hit_does_not_generate_the_kernel(folder, monkeypatch):

@@ -319,7 +319,7 @@ class DLPack(Library):
 
     name, is_lent = "DLPack", True
 
-    def borrow(self, array: Any, stream: int, argument: str) -> Loan:
+    def borrow(self, array: Any, stream: int, argument: str, *, writes: bool = False) -> Loan:
         return Loan(array, stream, argument)
 
     def signature(self, array: Loan) -> tuple[object, ...]:
@@ -364,9 +364,9 @@ class DLPack(Library):
 class Jax(DLPack):
     name = "JAX"
 
-    def borrow(self, array: Any, stream: int, argument: str) -> Loan:
-        if argument == "out":
-            raise TypeError("out cannot be a JAX array, which is immutable: use the returned one")
+    def borrow(self, array: Any, stream: int, argument: str, *, writes: bool = False) -> Loan:
+        if writes:
+            raise TypeError(f"{argument} cannot be a JAX array, which is immutable: it would be written")
         if len(array.devices()) > 1:
             raise TypeError(f"{argument} is sharded over several devices: put it on one with jax.device_put")
         return Loan(array, stream, argument)
@@ -393,6 +393,9 @@ def instance_of(kind: type[Library]) -> Library:
     return _instances.get(kind) or _instances.setdefault(kind, kind())
 
 
+LIBRARY_OF_TYPE[Loan] = instance_of(DLPack)
+
+
 def library_of(array: object, argument: str) -> Library:
     if type(array) not in LIBRARY_OF_TYPE:
         LIBRARY_OF_TYPE[type(array)] = instance_of(_classify(array, argument))
@@ -401,15 +404,11 @@ def library_of(array: object, argument: str) -> Library:
 
 def common_library(arrays: Mapping[str, Any]) -> Library:
     """That of the first of some named arrays, which the others must share."""
-    (first, library), *others = ((name, library_of(_lender(array), name)) for name, array in arrays.items())
+    (first, library), *others = ((name, library_of(array, name)) for name, array in arrays.items())
     for name, other in others:
         if other is not library:
             raise TypeError(f"{name} is a {other.name} array but {first} is a {library.name} one: convert one of them")
     return library
-
-
-def _lender(array: Any) -> Any:
-    return array.array if isinstance(array, Loan) else array
 
 
 def _classify(array: object, argument: str) -> type[Library]:

@@ -9,9 +9,10 @@ from itertools import islice
 
 from tilewright.bench.case import Case
 from tilewright.planning.options import Options
-from tilewright.planning.routine import Routine
+from tilewright.runtime.plan import Plan
 from tilewright.targets import running_target
 from tilewright.targets.host.threads import allowed_cores
+from tilewright.targets.launcher.target import NativeTarget
 
 _MAX_WORKERS = 8  # on a GPU each has a context of its own
 _CASES_PER_WORKER = 4  # with fewer, starting it costs more than it saves
@@ -20,7 +21,9 @@ _LOOK_AHEAD = 1024  # cases; kernels serve many sizes, so later ones seldom need
 
 def _compile(target: str, case: Case, options: Options) -> None:
     device = running_target(target)
-    _ = Routine(case.problem(device.device), options, device).launcher
+    assert isinstance(device, NativeTarget)
+    for launch in Plan(case.problem(device.device), options, device).schedule.launches:
+        device.loaded(launch)
 
 
 @contextmanager

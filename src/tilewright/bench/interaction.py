@@ -18,9 +18,8 @@ from tilewright.bench.results import Result, UnmeasuredError, attempt
 from tilewright.bench.rig import Rig
 from tilewright.bench.timing import ROUNDS, race
 from tilewright.bench.workload import Workload
-from tilewright.planning.interaction import InteractionRequest, InteractionRoutine
 from tilewright.planning.options import Options
-from tilewright.products.interaction import dot_interaction, dot_interaction_backward
+from tilewright.products.interaction import InteractionOp, dot_interaction, dot_interaction_backward
 
 _CHECKED_ELEMENTS = 1 << 22  # at a time
 
@@ -48,11 +47,11 @@ class InteractionCase(Case):
         return 2 * self.batch * self.pairs * self.k * (2 if self.op == "backward" else 1)
 
 
-def routine_for(case: Case, rig: Rig, instance: str | None) -> InteractionRoutine:
+def plan_for(case: Case, rig: Rig, instance: str | None) -> InteractionOp:
     """What the public call would do, found without allocating."""
     views = {name: each.view(rig.target.device) for name, each in InteractionCase(**asdict(case)).storage.items()}
     read = {"x": views["a"]} | ({"grad": views["b"]} if case.op == "backward" else {})
-    return InteractionRoutine(InteractionRequest(read, "lower", False, 1), instance, rig.target)
+    return InteractionOp(read, {}, rig.target, instance=instance)
 
 
 def measure(asked: Case, rig: Rig, options: Options, rounds: int = ROUNDS) -> Result:
@@ -60,7 +59,7 @@ def measure(asked: Case, rig: Rig, options: Options, rounds: int = ROUNDS) -> Re
 
     def run() -> Result:
         try:
-            kernel = routine_for(case, rig, options.instance).choice
+            kernel = plan_for(case, rig, options.instance).choice
         except ValueError as refusal:
             raise UnmeasuredError("skipped", str(refusal)) from refusal
         sets, ours = Workload(case, rig).sets, _ours(case, forced_options(rig, Options(instance=options.instance)))

@@ -4,7 +4,7 @@ from tilewright.bench.case import Case
 from tilewright.bench.results import Result, UnmeasuredError, attempt
 from tilewright.bench.rig import Rig
 from tilewright.bench.timing import ROUNDS, race
-from tilewright.bench.workload import Workload, routine_for
+from tilewright.bench.workload import Workload, plan_for
 from tilewright.planning.options import Options
 
 _OUTCLASSED = 1.5  # a peer that takes this many times another's time is not worth a race
@@ -16,7 +16,7 @@ def measure(case: Case, rig: Rig, options: Options | None = None, rounds: int = 
 
     def choose() -> Result:
         try:
-            return Result(case, routine_for(case, rig, options).choice)
+            return Result(case, plan_for(case, rig, options).choice)
         except ValueError as refusal:
             raise UnmeasuredError("skipped", str(refusal)) from refusal
 

@@ -9,7 +9,7 @@ from tilewright.bench.operands import Contender
 from tilewright.bench.results import Result, attempt
 from tilewright.bench.rig import Rig
 from tilewright.bench.timing import ROUNDS
-from tilewright.bench.workload import Workload, routine_for
+from tilewright.bench.workload import Workload, plan_for
 from tilewright.planning.options import Options
 from tilewright.planning.ranking import Candidate
 
@@ -18,7 +18,7 @@ _BLOCK_SECONDS = 0.01  # enough to rank kernels of one library, which need no pa
 
 def supporting(case: Case, rig: Rig, options: Options) -> list[Candidate]:
     """What `tw.instances` lists for the problem: the model's pick is first."""
-    return [each for each in routine_for(case, rig, options).candidates if each.supported]
+    return [each for each in plan_for(case, rig, options).candidates if each.supported]
 
 
 def forced(workload: Workload, kernel: Candidate, options: Options) -> Contender:

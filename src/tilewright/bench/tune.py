@@ -7,7 +7,7 @@ from tilewright.bench.results import Result, UnmeasuredError, attempt
 from tilewright.bench.rig import Rig
 from tilewright.bench.sweep import fastest_first, forced, supporting, trial
 from tilewright.bench.timing import ROUNDS, race
-from tilewright.bench.workload import Workload, routine_for
+from tilewright.bench.workload import Workload, plan_for
 from tilewright.planning import tuning
 from tilewright.planning.options import Options
 from tilewright.planning.ranking import Candidate
@@ -65,7 +65,7 @@ def tune(case: Case, rig: Rig, options: Options | None = None, rounds: int = ROU
 
     winner = attempt(search, case)
     if winner.kernel and winner.seconds:
-        problem = routine_for(case, rig, options).problem
+        problem = plan_for(case, rig, options).problem
         assert problem is not None
         tuning.store(problem, rig.target, tuning.Winner(winner.kernel.name, winner.kernel.split_k), winner.seconds)
     return Tuning(winner, gain, tuple(trials))

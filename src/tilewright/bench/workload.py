@@ -20,14 +20,14 @@ from tilewright.bench.timing import Timer
 from tilewright.fusion.fused import fuse
 from tilewright.integers import round_up
 from tilewright.planning.options import Options
-from tilewright.planning.routine import Routine
 from tilewright.products.matmul import matmul
+from tilewright.runtime.plan import Plan
 
 # What an operand's flat memory is to hold, by its name; None leaves it random.
 Fill: TypeAlias = Callable[[str, Storage], np.ndarray[Any, Any] | None]
 
 
-def routine_for(case: Case, rig: Rig, options: Options) -> Routine:
+def plan_for(case: Case, rig: Rig, options: Options) -> Plan:
     """What `matmul` would do, found without allocating."""
     if case.is_interaction:
         raise UnmeasuredError("skipped", "an interaction is no product: tilewright bench times it")
@@ -41,7 +41,7 @@ def routine_for(case: Case, rig: Rig, options: Options) -> Routine:
         if stored.elements * stored.dtype.size >> 62 or stored.values >> 62:
             raise UnmeasuredError("skipped", "too large: no memory holds its operands")
     try:
-        return Routine(case.problem(rig.target.device), options, rig.target)
+        return Plan(case.problem(rig.target.device), options, rig.target)
     except TypeError as error:
         raise ValueError(str(error)) from error
 

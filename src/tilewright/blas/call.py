@@ -20,7 +20,6 @@ from tilewright.blas.enums import (
     setting,
 )
 from tilewright.products.bench_lines import Fields, type_name
-from tilewright.products.dispatch import MAX_SIGNATURES
 
 COMPUTE_TYPES = (f16, f32, f64, i32, c64, c128)
 
@@ -116,7 +115,7 @@ def describe(function: str, names: tuple[Any, ...], numbers: tuple[Any, ...]) ->
         raise BlasError(Status.invalid_value, f"{wanted}: {error}") from None
 
 
-@lru_cache(MAX_SIGNATURES)
+@lru_cache(1024)
 def _describe(function: str, names: tuple[Any, ...], numbers: tuple[int, ...]) -> Call:
     trans_a, trans_b, *spellings, algo, flags = names
     unknown = DataType.invalid if function.endswith("_ex") else None

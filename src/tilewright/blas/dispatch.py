@@ -1,8 +1,9 @@
-"""The one way from any of the functions to a launch."""
+"""From any of the functions to a launch, with rocBLAS's statuses."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from operator import index
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,15 +12,17 @@ from tilewright.arrays.dtypes import DType, f32
 from tilewright.arrays.libraries import Library
 from tilewright.arrays.view import CPU
 from tilewright.blas.call import Call, describe
-from tilewright.blas.checks import Given, ScalarsNeeded
+from tilewright.blas.checks import Given, ScalarsNeeded, has_work
 from tilewright.blas.enums import BlasError, GemmFlags, PointerMode, Status
 from tilewright.blas.handle import Handle
 from tilewright.blas.overlap import check_apart
-from tilewright.blas.planning import Work, index_of, work_for
+from tilewright.blas.planning import SLOTS, Work, index_of
 from tilewright.blas.pointers import Buffer, Reader, Scalar, rounded
-from tilewright.planning.request import SLOTS, Number
+from tilewright.planning.request import Number
 from tilewright.products import log
 from tilewright.products.bench_lines import rocblas_line
+from tilewright.runtime.dispatch import UNREADABLE, ready, remember
+from tilewright.runtime.operands import read
 from tilewright.targets.driver import DriverError
 from tilewright.targets.target import Target
 
@@ -47,6 +50,39 @@ def solutions(function: Callable[..., None], handle: Handle, *arguments: Any, **
 
 def run(handle: Any, function: str, pointers: tuple[Any, ...], names: tuple[Any, ...], *numbers: Any) -> None:
     """`pointers` are alpha, beta, a, b, c and d. The rest is as `describe` takes it."""
+    key: Hashable
+    try:
+        alpha, beta, a, b, c, d = pointers
+        signature, addresses = read((a, b, c, d) if d is not c else (a, b, c))
+        modes = handle._target, handle._math_mode, handle._pointer_mode, handle._stream is None
+        key = (function, names, *map(index, numbers), *modes, signature, type(alpha), type(beta))
+        known = ready.get(key)
+    except UNREADABLE:
+        key = known = None
+    try:
+        if known is not None:
+            compute, works = known
+            (of_alpha, alpha), (of_beta, beta) = rounded(alpha, compute, "alpha"), rounded(beta, compute, "beta")
+            if found := works.get((of_alpha, of_beta)):
+                work, note_write = found
+                at_d = addresses[2:] * (d is c)
+                work.launcher((*addresses, *at_d, alpha, beta), _stream(handle, work.current_streams))
+                return note_write(d)  # type: ignore[no-any-return]
+        return _run_with_care(handle, function, pointers, names, numbers, key)
+    except MemoryError as error:
+        raise BlasError(Status.memory_error, str(error)) from error
+    except DriverError as error:
+        raise BlasError(Status.internal_error, str(error)) from error
+
+
+def _run_with_care(
+    handle: Any,
+    function: str,
+    pointers: tuple[Any, ...],
+    names: tuple[Any, ...],
+    numbers: tuple[Any, ...],
+    key: Hashable,
+) -> None:
     handle, found = handle if type(handle) is _Survey else (handle, None)
     if not isinstance(handle, Handle):
         raise BlasError(Status.invalid_handle, f"handle must be a tw.blas.Handle, not {type(handle).__name__}")
@@ -55,29 +91,40 @@ def run(handle: Any, function: str, pointers: tuple[Any, ...], names: tuple[Any,
     if log.PATH and found is None:
         log.write(_line(handle, call, given, values))
     try:
-        try:
-            work = work_for(call, given, target, handle._math_mode)
-        except ScalarsNeeded:
-            given = _read_back(handle, call, given, values)
-            work = work_for(call, given, target, handle._math_mode)
-        if work is None:
-            return
-        if found is not None:
-            found |= {index_of(each.name): each.name for each in work.routine.candidates if each.supported}
-        elif not int(call.flags) & _CHECK_ONLY:
-            stream = _stream(handle, work.current_streams)
-            _launch(target, work, values, stream)
-            if reader.loans:  # the lender cannot tell when we are done with its memory
-                target.synchronize(stream)
-            if handle._stream is not None and target.device != CPU:
-                _keep(handle, call, given, pointers)
-            if isinstance(given.d, Buffer) and given.d.dtype:
-                for array in _arrays(call, pointers[-1]):
-                    given.d.library.note_write(array)
-    except MemoryError as error:
-        raise BlasError(Status.memory_error, str(error)) from error
-    except DriverError as error:
-        raise BlasError(Status.internal_error, str(error)) from error
+        work = _work_for(call, given, handle)
+    except ScalarsNeeded:
+        work = _work_for(call, given := _read_back(handle, call, given, values), handle)
+    if work and found is not None:
+        found |= {index_of(each.name): each.name for each in work.plan.candidates if each.supported}
+    if not work or found is not None or int(call.flags) & _CHECK_ONLY:
+        return
+    _launch(target, work, values, stream := _stream(handle, work.current_streams))
+    if reader.loans:  # the lender cannot tell when we are done with its memory
+        target.synchronize(stream)
+    if handle._stream is not None and target.device != CPU:
+        _keep(handle, call, given, pointers)
+    if isinstance(given.d, Buffer) and given.d.dtype:
+        for array in _arrays(call, pointers[-1]):
+            given.d.library.note_write(array)
+        if key and _is_usual(handle, call, given, pointers):
+            works = (ready.get(key) or remember(key, (given.compute, dict[object, object]())))[1]
+            works[given.alpha, given.beta] = work, given.d.library.note_write
+
+
+def _is_usual(handle: Handle, call: Call, given: Given, pointers: tuple[Any, ...]) -> bool:
+    """Whether a call of the same signature, with scalars of the same kinds, needs nothing but the launch."""
+    c, d = call.operands[2:]
+    by_value = all(type(each) in (int, float, complex) for each in pointers[:2])
+    may_alias = pointers[4] is pointers[5] or c[1:] == d[1:]  # else the status depends on their addresses
+    is_plain = all(isinstance(each, Buffer) for each in given[:4]) and all(isinstance(x, Number) for x in given[4:6])
+    return by_value and may_alias and is_plain and not (call.has_pointer_arrays or log.PATH) and handle._stream is None
+
+
+def _work_for(call: Call, given: Given, handle: Handle) -> Work | None:
+    """None for a quick return."""
+    if (work := ready.get(key := (call, given, handle._target, handle._math_mode))) is not None:
+        return work  # type: ignore[no-any-return]
+    return remember(key, Work(*key)) if has_work(call, given, handle._target.device) else None
 
 
 def _read(
@@ -98,7 +145,7 @@ def _read(
         alpha, alpha_value = reader.host_scalar(alpha, "alpha", compute)
         beta, beta_value = reader.host_scalar(beta, "beta", compute)
     in_place = bool(at_c) and at_c == at_d and call.operands[2].offset == call.operands[3].offset
-    return Given(a, b, c, d, alpha, beta, compute, in_place), [at_a, at_b, at_d, at_c, 0, alpha_value, beta_value, 0, 0]
+    return Given(a, b, c, d, alpha, beta, compute, in_place), [at_a, at_b, at_c, at_d, alpha_value, beta_value]
 
 
 def _type_in(*pointers: Scalar) -> DType:
@@ -136,9 +183,8 @@ def _read_back(handle: Handle, call: Call, given: Given, values: list[Any]) -> G
 def _launch(target: Target, work: Work, values: list[Any], stream: int) -> None:
     """Pointer arrays that came as sequences are still lists of addresses, which go to the device in one piece."""
     if not work.tables:
-        filled = tuple(values)
-        return work.routine.launcher_for(filled)(filled, stream)
-    launcher = work.routine.launcher
+        return work.launcher(tuple(values), stream)
+    launcher = work.launcher
     listed = [slot for slot in work.tables if type(values[slot]) is list]
     if _OUT in listed:
         batches = {slot: (work.tables[slot], tuple(values[slot])) for slot in listed}

@@ -1,18 +1,16 @@
-"""From a checked call to the routine that computes it."""
+"""From a checked call to the plan that computes it."""
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property
 from math import gcd
-from typing import NamedTuple
 
 from tilewright.arrays.dtypes import DType, f32
 from tilewright.arrays.view import ALIGNMENT, View
 from tilewright.blas.call import Call, Operand
-from tilewright.blas.checks import Given, has_work, types_of
+from tilewright.blas.checks import Given, types_of
 from tilewright.blas.enums import BlasError, GemmAlgo, MathMode, Operation, Status
 from tilewright.blas.overlap import Footprint
 from tilewright.blas.pointers import Buffer, Pointer
@@ -20,21 +18,15 @@ from tilewright.graph.expression import Input, Product
 from tilewright.kernels import instances_for
 from tilewright.matrix import Matrix
 from tilewright.planning.options import Options
-from tilewright.planning.request import SLOTS, Number, scaled_sum
-from tilewright.planning.routine import Routine
+from tilewright.planning.request import Number, scaled_sum
 from tilewright.problem import Gemm
-from tilewright.products.dispatch import MAX_SIGNATURES, ON_NEW_THREAD_COUNT
+from tilewright.runtime.dispatch import launcher_of
+from tilewright.runtime.op import GemmOp
+from tilewright.runtime.plan import Plan
+from tilewright.targets.launch import Launcher
 from tilewright.targets.target import Target
 
-_OPERAND_SLOTS = ("a", "b", "c", "out")
-
-
-class Work(NamedTuple):
-    """What calls with one signature share."""
-
-    routine: Routine
-    tables: dict[int, Footprint]  # by the slots whose pointer arrays the kernel reads
-    current_streams: tuple[Callable[[], int], ...]  # of each library that the arrays come from
+SLOTS = ("a", "b", "c", "out", "alpha", "beta")  # as `Given` has them
 
 
 def index_of(instance: str) -> int:
@@ -42,37 +34,30 @@ def index_of(instance: str) -> int:
     return zlib.crc32(instance.encode()) >> 1 or 1
 
 
-@lru_cache(MAX_SIGNATURES)
-def work_for(call: Call, given: Given, target: Target, math_mode: int) -> Work | None:
-    """None for a quick return."""
-    if not has_work(call, given, target.device):
-        return None
-    problem = _problem(call, given)
-    math = "tf32" if math_mode == MathMode.xf32 and problem.a.dtype is f32 else "default"
-    instance = _instance(call, target)
-    # Without a product there is nothing to choose, and in device mode the same call would pass.
-    routine = _routine(problem, Options(math, instance=instance if problem.k else None), target)
-    operands = dict(zip(_OPERAND_SLOTS, call.operands, strict=True))
-    tables = {SLOTS.index(x.slot): Footprint.of(operands[x.slot], x.dtype) for x in problem.matrices if x.indirect}
-    libraries = dict.fromkeys(
-        each.library for each in given if isinstance(each, Buffer) and each.device == target.device
-    )
-    return Work(routine, tables, tuple(library.current_stream(target.device) for library in libraries))
+class Work(GemmOp):
+    """For a call that has passed the checks, and has something to compute."""
 
+    slots = SLOTS
 
-@lru_cache(MAX_SIGNATURES)
-def _routine(problem: Gemm, options: Options, target: Target) -> Routine:
-    """Shared by calls that differ only in the lengths of their arrays, as slices of one buffer do."""
-    routine = Routine(problem, options, target)
-    try:
-        _ = routine.choice
-    except ValueError as error:
-        is_possible = routine.candidates[0].supported
-        raise BlasError(Status.invalid_value if is_possible else Status.invalid_size, str(error)) from None
-    return routine
+    def __init__(self, call: Call, given: Given, target: Target, math_mode: int) -> None:
+        super().__init__({"out": View(given.compute, (), (), target.device)}, {}, target)
+        problem, instance = _problem(call, given), _instance(call, target)
+        math = "tf32" if math_mode == MathMode.xf32 and problem.a.dtype is f32 else "default"
+        # Without a product there is nothing to choose, and in device mode the same call would pass.
+        self.plan = Plan(problem, Options(math, instance=instance if problem.k else None), target)
+        try:
+            _ = self.plan.choice
+        except ValueError as error:
+            is_possible = self.plan.candidates[0].supported
+            raise BlasError(Status.invalid_value if is_possible else Status.invalid_size, str(error)) from None
+        indirect = {SLOTS.index(each.slot): each.dtype for each in problem.matrices if each.indirect}
+        self.tables = {place: Footprint.of(call.operands[place], dtype) for place, dtype in indirect.items()}
+        buffers = (each for each in given if isinstance(each, Buffer) and each.device == target.device)
+        self.current_streams = [x.current_stream(target.device) for x in dict.fromkeys(x.library for x in buffers)]
 
-
-ON_NEW_THREAD_COUNT.extend((work_for.cache_clear, _routine.cache_clear))
+    @cached_property
+    def launcher(self) -> Launcher:
+        return launcher_of(self)
 
 
 def _instance(call: Call, target: Target) -> str | None:
@@ -86,7 +71,7 @@ def _instance(call: Call, target: Target) -> str | None:
 
 
 def _problem(call: Call, given: Given) -> Gemm:
-    described = zip(_OPERAND_SLOTS, call.operands, given[:4], types_of(call, given.compute), strict=True)
+    described = zip(SLOTS[:4], call.operands, given[:4], types_of(call, given.compute), strict=True)
     a, b, c, out = (_matrix(call, *each) for each in described)
     scalars = [Matrix(slot, given.compute, out.shape, (0, 0, 0)) for slot in ("alpha", "beta")]
     alpha, beta = (each if isinstance(each, Number) else View(given.compute, (), ()) for each in given[4:6])

@@ -29,8 +29,9 @@ from tilewright.blas.call import COMPUTE_TYPES
 from tilewright.blas.enums import Status
 from tilewright.float_mode import in_ieee_mode
 from tilewright.planning.request import Number, kind_of
-from tilewright.products.dispatch import MAX_SIGNATURES, as_number
 from tilewright.products.log import number_at
+from tilewright.runtime.dispatch import ready, remember
+from tilewright.runtime.operands import as_number
 
 
 class Buffer(NamedTuple):
@@ -54,8 +55,6 @@ class Flaw(NamedTuple):
 Pointer: TypeAlias = Buffer | Flaw | None  # None for a null one, and for a pointer array that holds a null
 Scalar: TypeAlias = Pointer | Number
 
-_buffers: dict[object, Buffer] = {}
-
 
 class Reader:
     """For one call. It holds the arrays that DLPack lends until the call is over."""
@@ -75,7 +74,7 @@ class Reader:
                 self.loans.append(array := library.borrow(array, self.stream, name))
             address = library.address(array)
             key = (library, library.signature(array), address & 15)
-            return _buffers.get(key) or _examine(key, library, array, name), address
+            return ready.get(key) or _examine(key, library, array, name), address
         except WatchedCallError:
             raise
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -111,10 +110,10 @@ class Reader:
         """A number, or the first element of an array in host memory."""
         try:
             number = given if type(given) in (float, int) else as_number(given)
-            if number is not None:
-                return rounded(number, compute, name)
         except OverflowError:
-            return Flaw(Status.invalid_value, f"{name} is too large for a float"), 0
+            number = 1 << 1024
+        if number is not None:
+            return rounded(number, compute, name)
         held, address = self.pointer(given, name)
         if not isinstance(held, Buffer):
             return held, 0
@@ -145,13 +144,8 @@ def _examine(key: object, library: Library, array: Any, name: str) -> Buffer | F
         return Flaw(Status.invalid_pointer, f"{layout}: a pointer is an array with one axis and no gaps")
     if view.dtype.conjugated:
         return Flaw(Status.invalid_pointer, f"{name} is lazily conjugated: use its .resolve_conj()")
-    if len(_buffers) >= 4 * MAX_SIGNATURES:
-        _buffers.clear()
     writable = view.writable and not isinstance(library, Jax)
-    _buffers[key] = buffer = Buffer(
-        view.dtype, length * view.dtype.size, view.alignment, view.device, writable, library
-    )
-    return buffer
+    return remember(key, Buffer(view.dtype, length * view.dtype.size, view.alignment, view.device, writable, library))
 
 
 def _too_few(name: str, length: int, count: int) -> Flaw:
@@ -171,11 +165,14 @@ def _common(pointers: tuple[Pointer, ...], name: str) -> Pointer:
     return Buffer(dtypes[0], min(sizes), min(alignments), devices[0], all(writable), libraries[0])
 
 
-@lru_cache(MAX_SIGNATURES)
+@lru_cache(1024)
 @in_ieee_mode
 def rounded(number: complex, compute: DType, name: str) -> tuple[Number | Flaw, complex]:
     """A scalar as the compute type holds it, so that both pointer modes see the same value."""
-    kind = kind_of(complex(number))
+    try:
+        kind = kind_of(complex(number))
+    except OverflowError:
+        return Flaw(Status.invalid_value, f"{name} is too large for a float"), 0
     if (kind is Number.COMPLEX and not compute.is_complex) or (kind is Number.REAL and compute is i32):
         return Flaw(Status.invalid_value, f"{name} is {number}, which the compute type {compute} cannot hold"), number
     number = number if kind is Number.COMPLEX else number.real

@@ -12,7 +12,7 @@ from tilewright.cli import flags
 from tilewright.cli.terminal import reading_the_call
 from tilewright.graph.activations import ACTIVATIONS
 from tilewright.planning.options import Options
-from tilewright.planning.routine import Routine
+from tilewright.runtime.plan import Plan
 from tilewright.targets import assembling_target
 from tilewright.targets.amd.driver import device_count
 
@@ -51,6 +51,6 @@ def asm(
             bias=View.contiguous(case.result, (case.n,), assembler.device) if bias else None,
             activation=activation and activation.lower(),
         )
-        routine = Routine(request.problem, Options.checked(math.lower(), split_k, False, instance), assembler)
-        _ = routine.choice  # which refuses an instance or a split that does not fit
-    print(routine.assembly())
+        plan = Plan(request.problem, Options.checked(math.lower(), split_k, False, instance), assembler)
+        _ = plan.choice  # which refuses an instance or a split that does not fit
+    print(plan.assembly())

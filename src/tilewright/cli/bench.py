@@ -14,7 +14,7 @@ from tilewright.bench.results import Result, UnmeasuredError
 from tilewright.bench.rig import Rig
 from tilewright.bench.sweep import fastest_first, supporting, trial
 from tilewright.bench.timing import ROUNDS
-from tilewright.bench.workload import Workload, routine_for
+from tilewright.bench.workload import Workload, plan_for
 from tilewright.cli import budgets as budget_table
 from tilewright.cli import flags, interaction, records
 from tilewright.cli.saved import ALL_INSTANCES
@@ -82,7 +82,7 @@ def bench(
         if case is not None and (reason := rig.lacks(case.element)):
             raise ValueError(reason)
         if case is not None and not all_instances:
-            _ = routine_for(case, rig, options).choice  # in a suite, a refusal only skips its row
+            _ = plan_for(case, rig, options).choice  # in a suite, a refusal only skips its row
     if all_instances:
         deliver(_every_instance(cases[0], rig, options, rounds), save, json)
     deliver(_beside_peers(cases, rig, options, rounds), save, json)
@@ -104,7 +104,7 @@ def _beside_peers(cases: Sequence[Case], rig: Rig, options: Options, rounds: int
 def _every_instance(case: Case, rig: Rig, options: Options, rounds: int) -> dict[str, Any]:
     kernels = supporting(case, rig, options)
     if not kernels:
-        reasons = dict.fromkeys(str(each.reason) for each in routine_for(case, rig, options).candidates)
+        reasons = dict.fromkeys(str(each.reason) for each in plan_for(case, rig, options).candidates)
         fail(f"no instance supports {case}: {'; '.join(reasons)}", FAULT)
     try:
         workload = Workload(case, rig, options.math)

@@ -7,14 +7,14 @@ from tilewright.arrays.dtypes import as_dtype
 from tilewright.bench import suites
 from tilewright.bench.case import Case
 from tilewright.bench.devices import open_rig
-from tilewright.bench.interaction import InteractionCase, measure, routine_for
+from tilewright.bench.interaction import InteractionCase, measure, plan_for
 from tilewright.bench.results import Result
 from tilewright.bench.rig import Rig
 from tilewright.cli import records
 from tilewright.cli.saved import INTERACTION
 from tilewright.cli.terminal import reading_the_call, work_through
-from tilewright.planning.interaction import TYPES
 from tilewright.planning.options import Options
+from tilewright.products.interaction import TYPES
 
 _BATCH = 64  # as in rocWMMA's tests
 _VERDICTS = {"ok": "passed", "skipped": "skipped", "wrong": "failed", "failed": "failed"}
@@ -52,7 +52,7 @@ def run(
             raise ValueError("give either -m and -k or --suite, and either --instance or --all-instances")
         rig = open_rig(target)
         cases = cases or suites.load(suite or "full", rig.target.device, ["interaction"], seed)
-        names = [each.name for each in routine_for(cases[0], rig, instance).candidates]
+        names = [each.name for each in plan_for(cases[0], rig, instance).candidates]
     jobs = [_Job(case, name) for case in cases for name in (sorted(names) if all_instances else [instance])]
     results = work_through(jobs, lambda job: measure(job.case, rig, Options(instance=job.instance), rounds))
     rows = [record(each, rig) for each in results]

@@ -15,7 +15,7 @@ from tilewright.bench.results import Result
 from tilewright.bench.rig import Rig
 from tilewright.bench.sensors import Conditions
 from tilewright.bench.timing import BLOCK_SECONDS
-from tilewright.bench.workload import routine_for
+from tilewright.bench.workload import plan_for
 from tilewright.cli.saved import FORMAT, Row, grouped
 from tilewright.kernels import roofline
 from tilewright.planning.options import Options
@@ -79,7 +79,7 @@ def _conditions(prefix: str, seen: Conditions | None) -> dict[str, float | None]
 
 def roofs(row: Result, rig: Rig, options: Options) -> dict[str, float | None]:
     """The rates that the model takes the device to have, for this row's types and math mode."""
-    problem = routine_for(row.case, rig, options).problem if row.seconds else None
+    problem = plan_for(row.case, rig, options).problem if row.seconds else None
     if problem is None or not problem.flops:
         return dict.fromkeys(("peak_tflops", "peak_gigabytes_per_second"))
     arithmetic, memory = roofline(problem, rig.target.chip)

@@ -14,7 +14,7 @@ from tilewright.bench.logs.flags import Flags, Syntax, UnreadableError
 from tilewright.bench.results import UnmeasuredError
 from tilewright.bench.rig import Rig
 from tilewright.bench.vendor.jobs import Job, Outcome
-from tilewright.bench.workload import routine_for
+from tilewright.bench.workload import plan_for
 from tilewright.blas.planning import index_of
 from tilewright.cli import columns
 from tilewright.cli.terminal import FAULT, WRONG_CALL, fail, finish, reading_the_call, remark
@@ -119,13 +119,13 @@ def _options(job: Job, rig: Rig) -> Options:
     """Refuses what the planner would. AMD's solution_index changes no arithmetic, so it only gets a note."""
     options, index = Options(job.call.math, job.split_k), job.flags.integer("solution_index", 0)
     try:
-        routine = routine_for(job.case, rig, options)
-        _ = routine.choice
+        plan = plan_for(job.case, rig, options)
+        _ = plan.choice
     except UnmeasuredError:
         return options  # `_run` says why
     if index <= 0 or (job.call.function != "matmul" and job.flags.size("algo", 0) != 1):
         return options
-    instance = {index_of(each.name): each.name for each in routine.candidates if each.supported}.get(index)
+    instance = {index_of(each.name): each.name for each in plan.candidates if each.supported}.get(index)
     if instance is None:
         typer.echo(f"--solution_index {index} is none of Tilewright's for {job}, so the model chooses.", err=True)
     return Options(job.call.math, job.split_k, instance=instance)
@@ -138,7 +138,7 @@ def _run(tool: _Tool, job: Job, rig: Rig, options: Options) -> str | None:
     if 0 in (job.call.m, job.call.n, job.call.batch):
         return None  # a quick return, for which the tools print nothing
     try:
-        routine_for(job.case, rig, options)
+        plan_for(job.case, rig, options)
         outcome = job.run(rig, options)
     except (UnmeasuredError, MemoryError, RuntimeError, DriverError) as error:
         return str(error) or "ran out of memory"

@@ -12,28 +12,18 @@ from typing import Any, overload
 import numpy as np
 
 import tilewright.fusion.operations  # noqa: F401, which fills the table that traced values look in
-from tilewright.arrays.libraries import DLPack, Library, common_library
+from tilewright.arrays.libraries import LIBRARY_OF_TYPE
 from tilewright.arrays.scaled import ScaledArray
 from tilewright.float_mode import in_ieee_mode
-from tilewright.fusion.program import Argument, Program, Settings
+from tilewright.fusion.program import Fixed, Program, Settings
 from tilewright.fusion.steps import Tiling
 from tilewright.fusion.traced import Traced, TracedQuantized, check_current
 from tilewright.planning.options import Options
-from tilewright.products.arguments import regular
-from tilewright.products.dispatch import ON_NEW_THREAD_COUNT, Key, remember
+from tilewright.runtime import dispatch
+from tilewright.targets.launch import Values
 
 _NUMBERS: tuple[Any, ...] = (int, float, complex)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-_ALIVE: weakref.WeakValueDictionary[int, Fused] = weakref.WeakValueDictionary()
-
-
-def _forget() -> None:
-    for reference in _ALIVE.valuerefs():  # a list, so that other threads may go on making more
-        if (each := reference()) is not None:
-            each._programs.clear()
-
-
-ON_NEW_THREAD_COUNT.append(_forget)
 
 
 class Fused:
@@ -41,25 +31,22 @@ class Fused:
 
     def __init__(self, function: Callable[..., Any], settings: Settings) -> None:
         functools.update_wrapper(self, function)
-        self._function, self._settings, names = function, settings, inspect.signature(function).parameters
+        self._function = function
+        self._settings, names = settings, inspect.signature(function).parameters
         self._positional = [name for name, each in names.items() if each.kind in _POSITIONAL]
-        self._programs: dict[Key, Program] = {}
         self._latest: Program | None = None
-        _ALIVE[id(self)] = self
+        self._reference = weakref.ref(self)  # so that the signatures that are kept do not keep it alive
         if unknown := [name for name in (settings.tiling.shared if settings.tiling else ()) if name not in names]:
             raise ValueError(f"tiling names {unknown[0]!r}, which is none of the arguments: {', '.join(names)}")
 
     def __get__(self, owner: object, _: type | None = None) -> Any:
         return self if owner is None else functools.partial(self, owner)
 
-    @in_ieee_mode
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(each, Traced | TracedQuantized) for each in (*args, *kwargs.values())):
-            # Inside another fused function, it is part of that one.
+        if (call := self._translated(args, kwargs)) is None:  # inside another fused function, it is part of that one
             return self._function(*map(_copied, args), **{name: _copied(each) for name, each in kwargs.items()})
-        program, arguments = self._prepare(args, kwargs)
-        address = program.library.address
-        return program.run([address(each.given) if each.is_array else each.given for each in arguments])
+        self._latest, result = dispatch.run(Program, *call)
+        return result
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """The kernels that a call with these arguments runs; without any, those of the latest call."""
@@ -69,48 +56,36 @@ class Fused:
         """Their generated code."""
         return self._program_for(args, kwargs).assembly()
 
-    @in_ieee_mode
     def _program_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
-        if args or kwargs:
-            return self._prepare(args, kwargs)[0]
+        if (args or kwargs) and (call := self._translated(args, kwargs)):
+            self._latest = dispatch.describe(Program, call[0], call[2])
         if self._latest is None:
             raise ValueError("the kernels depend on the arguments: pass them, or call the function first")
         return self._latest
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, list[Argument]]:
-        names = self._positional[: len(args)]
-        names += [f"argument {number + 1}" for number in range(len(names), len(args))]
-        given = [*args, *kwargs.values()]
-        arguments, outline, places = list[Argument](), list[object](kwargs), list[int]()
-        for place, (name, value) in enumerate(zip((*names, *kwargs), given, strict=True)):
-            if found := _arguments_in(name, value):
-                arguments += found
-                places.append(place)
-            outline.append(len(found) or _with_types(value))
-        if not (arrays := {each.name: each.given for each in arguments if each.is_array}):
+    def _translated(self, args: Values, kwargs: dict[str, Any]) -> tuple[dict[str, Any], Values, Values] | None:
+        """The arrays by name, the numbers and the settings; None if some are being traced."""
+        names, arrays = self._positional, {}
+        if kwargs or len(args) > len(names):
+            names = names[: len(args)] + [f"argument {number + 1}" for number in range(len(names), len(args))]
+            names, args = names + [name + "=" * (name in names) for name in kwargs], (*args, *kwargs.values())
+        numbers: Values = ()
+        settings: Values = (self._reference, (*kwargs,))
+        for name, value in zip(names, args):  # noqa: B905, as the others have defaults
+            if type(value) in LIBRARY_OF_TYPE:
+                kind = None
+            elif (kind := type(value)) is not float:
+                if isinstance(value, Traced | TracedQuantized):
+                    return None
+                value, kind = _sorted_out(name, value)
+            if kind is None:
+                arrays[name] = value
+            elif type(kind) is type:
+                numbers += (value,)
+            settings += ((name, kind),)
+        if not arrays:
             raise TypeError("a fused function needs an array among its arguments, to know where to run")
-        library = common_library(arrays)
-        if isinstance(library, DLPack):
-            arguments = _converted(arguments, lambda array, name: library.borrow(array, 0, name))
-        key = (*outline, *[_signature(library, each) for each in arguments])
-        try:
-            program = self._programs.get(key)
-        except TypeError as error:
-            raise TypeError(f"an argument that is no array and no number must be hashable: {error}") from None
-
-        def call(stand_ins: list[Any]) -> Any:
-            values = [*given]
-            for place, stand_in in zip(places, stand_ins, strict=True):
-                values[place] = stand_in
-            return self._function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-
-        if program is None:  # as always with an array that has to be copied, since only its copy has a program
-            arguments = _converted(arguments, lambda array, name: regular(library, array, name, None))
-            key = (*outline, *[_signature(library, each) for each in arguments])
-            program = self._programs.get(key)
-        program = program or remember(self._programs, key, Program(call, arguments, library, self._settings))
-        self._latest = program
-        return program, arguments
+        return arrays, numbers, settings
 
 
 def _copied(value: Any) -> Any:
@@ -119,18 +94,24 @@ def _copied(value: Any) -> Any:
     return replace(value, overwritten=[]) if isinstance(value, Traced) else value
 
 
-def _arguments_in(name: str, value: Any) -> list[Argument]:
-    """None for what the function gets as it is: truth values, strings, types and the like."""
-    value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, _NUMBERS) and not isinstance(value, bool):
-        if isinstance(value, int) and not -(2**63) <= value < 2**63:
-            raise ValueError(f"{name} is {value}, which does not fit 64 bits: pass it as a float")
-        return [Argument(name, next(kind for kind in _NUMBERS if isinstance(value, kind))(value), False)]
-    if isinstance(value, ScaledArray):
-        return [Argument(name, value.data, True, value.encoding), Argument(f"{name}.scale", value.scale, True)]
+@in_ieee_mode
+def _sorted_out(name: str, value: Any) -> tuple[Any, Any]:
+    """The value and, as `Program` takes it, its kind."""
+    plain = value.item() if isinstance(value, np.generic) else value
+    if isinstance(plain, _NUMBERS) and not isinstance(plain, bool):
+        kind = next(kind for kind in _NUMBERS if isinstance(plain, kind))
+        if kind is int and not -(2**63) <= plain < 2**63:
+            raise ValueError(f"{name} is {plain}, which does not fit 64 bits: pass it as a float")
+        return kind(plain), kind
     if isinstance(value, tuple | list) and any(hasattr(each, "__dlpack__") for each in value):
         raise TypeError(f"{name} is a {type(value).__name__} of arrays: pass each as an argument of its own")
-    return [Argument(name, value, True)] if hasattr(value, "shape") and not isinstance(value, type | np.dtype) else []
+    if isinstance(value, ScaledArray) or (hasattr(plain, "shape") and not isinstance(value, type | np.dtype)):
+        return value, None
+    try:
+        hash(fixed := Fixed(value, _with_types(value)))
+    except TypeError as error:
+        raise TypeError(f"an argument that is no array and no number must be hashable: {error}") from None
+    return value, fixed
 
 
 def _with_types(value: Any) -> object:
@@ -138,21 +119,6 @@ def _with_types(value: Any) -> object:
     if isinstance(value, tuple):
         return type(value), *map(_with_types, value)
     return type(value), repr(value) if isinstance(value, float | complex) else value
-
-
-def _converted(arguments: list[Argument], convert: Callable[[Any, str], Any]) -> list[Argument]:
-    return [each._replace(given=convert(each.given, each.name)) if each.is_array else each for each in arguments]
-
-
-def _signature(library: Library, argument: Argument) -> object:
-    name, given, is_array, encoding = argument
-    if not is_array:
-        return type(given)
-    try:
-        return type(given), library.signature(given), library.address(given) & 15, encoding
-    except RuntimeError:
-        library.view(given, name)  # which says what is wrong, and with what
-        raise
 
 
 @overload

@@ -1,4 +1,4 @@
-"""Each cut of a trace as a kernel that is ready to launch."""
+"""Each cut of a trace as a kernel and its launches."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from tilewright.graph.expression import Also, Expression, Input, Position, Produ
 from tilewright.kernels.elementwise import Elementwise, Tiles
 from tilewright.matrix import Matrix
 from tilewright.planning.options import Options
-from tilewright.planning.routine import Routine
 from tilewright.problem import Gemm
-from tilewright.targets.target import Launcher, Target
+from tilewright.runtime.plan import Plan
+from tilewright.targets.launch import Address, Argument, Schedule, Slot, TensorMap
+from tilewright.targets.target import Target
 
 MAX_ARRAYS = 48  # of one kernel, whose arguments must fit 4 KiB
 
@@ -67,16 +68,33 @@ class Step(ABC):
         if len(self._tensors) > MAX_ARRAYS:
             raise ValueError(f"a kernel would take {len(self._tensors)} arrays, and the limit is {MAX_ARRAYS}")
         # What each slot holds: the value of a buffer, and so many bytes more.
-        places = {slot: (each.buffer, each.offset) for slot, each in (self._tensors | factors).items()}
-        places |= {node.name: (trace.scalars[node.name], 0) for node in nodes if isinstance(node, Scalar)}
-        self._slots, self.places = tuple(places), tuple(places.values())
+        self._places = {slot: (each.buffer, each.offset) for slot, each in (self._tensors | factors).items()}
+        self._places |= {node.name: (trace.scalars[node.name], 0) for node in nodes if isinstance(node, Scalar)}
+
+    @property
+    def schedule(self) -> Schedule:
+        """On the program's slots, which are the numbers of its buffers."""
+        own = self._schedule()
+        launches = (
+            replace(x, arguments={name: self._moved(y) for name, y in x.arguments.items()}) for x in own.launches
+        )
+        return replace(own, launches=tuple(launches))
+
+    def _moved(self, argument: Argument) -> Argument:
+        match argument:
+            case TensorMap(address):
+                return replace(argument, address=self._moved(address))  # type: ignore[arg-type]
+            case Address(slot, offset) if slot in self._places:
+                buffer, shift = self._places[slot]
+                # Positions are counted from any address.
+                buffer = self._outputs["y0"].buffer if buffer == NO_BUFFER else buffer
+                return replace(argument, slot=str(buffer), offset=offset + shift)
+            case Slot(name):
+                return replace(argument, name=str(self._places[name][0]))
+        return argument
 
     @abstractmethod
-    def prepare(self) -> Launcher:
-        """Compile it. The launcher takes a value for each of `places`."""
-
-    @abstractmethod
-    def assembly(self) -> str: ...
+    def _schedule(self) -> Schedule: ...
 
     @abstractmethod
     def _title(self) -> str: ...
@@ -105,13 +123,10 @@ class ElementwiseStep(Step):
                 tiling.macro, tiling.thread, tuple(slot for slot, x in self._inputs.items() if x.buffer in shared)
             )
         kernel = Elementwise(self._storing(list(self._outputs)), tensors, target.chip, tiles)
-        self._target, self._tiles, self._launch = target, kernel.tiles, kernel.launch()
+        self._tiles, self._launch = kernel.tiles, kernel.launch()
 
-    def prepare(self) -> Launcher:
-        return self._target.launcher(self._launch, self._slots)
-
-    def assembly(self) -> str:
-        return self._target.assembly(self._launch.kernel)
+    def _schedule(self) -> Schedule:
+        return Schedule((self._launch,))
 
     def _title(self) -> str:
         macro, thread = ("x".join(map(str, each)) for each in (self._tiles.macro, self._tiles.thread))
@@ -128,16 +143,13 @@ class ProductStep(Step):
         super().__init__(cut, trace, arrays)
         out, *inputs = (self._products[0].request.like_result(slot, x.view) for slot, x in self._tensors.items())
         problem = Gemm(a, b, out, self._storing(list(self._outputs)[1:]), tuple(inputs))
-        self._routine = Routine(problem, options, target, self._slots)
+        self._plan = Plan(problem, options, target)
 
-    def prepare(self) -> Launcher:
-        return self._routine.launcher
-
-    def assembly(self) -> str:
-        return self._routine.assembly()
+    def _schedule(self) -> Schedule:
+        return self._plan.schedule
 
     def _title(self) -> str:
-        choice, names = self._routine.choice, self._names
+        choice, names = self._plan.choice, self._names
         assert choice is not None
         products = " and ".join(f"{names[x.a.data.buffer]} @ {names[x.b.data.buffer]}" for x in self._products)
         return f"{products} on {choice.name}" + f" in {choice.split_k} slices" * (choice.split_k > 1)

@@ -1,26 +1,26 @@
-"""Compiling and launching a user's kernel. A warm launch is one dictionary look-up, the pointers, and a launch."""
+"""Compiling and launching a user's kernel."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache, update_wrapper
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
-from tilewright.arrays.libraries import LIBRARY_OF_TYPE, DLPack, Jax, Library, common_library, stream_handle
-from tilewright.arrays.view import CPU, Device, View
+from tilewright.arrays.view import CPU, View
 from tilewright.builder import KernelTypeError
 from tilewright.integers import round_up
 from tilewright.ir._parameters import MAX_SIZE, SHARED_BYTES, ArrayForm, ArrayParameter, ScalarParameter, parameters_of
 from tilewright.ir._tracing import TracedKernel, trace
-from tilewright.products.arguments import stream_for
-from tilewright.products.dispatch import MAX_SIGNATURES, Key, remember
-from tilewright.targets import assembling_target, find_target
-from tilewright.targets.launch import Argument, Launch, Slot
-from tilewright.targets.target import CompiledTarget, Launcher, Target
+from tilewright.runtime.dispatch import describe, run
+from tilewright.runtime.op import Op
+from tilewright.targets import assembling_target
+from tilewright.targets.launch import Argument, Launch, Schedule, Slot, Values
+from tilewright.targets.target import CompiledTarget, Target
 
-_MAX_THREADS = 1024
+_MAX_THREADS, _MAX_TRACES = 1024, 1024
 _SHARED_STEP = 4096  # launches whose shared_bytes round up to the same multiple of this share a binary
 _HOST_DEFAULT = "sim:sm_80"
 
@@ -45,12 +45,29 @@ class Compiled:
         return f"<{self._traced.name} for {self.target}>"
 
 
-class _Call(NamedTuple):
-    """What launches with one signature share."""
+class _Launching(Op):
+    takes_copies, schedule = False, Schedule(())
 
-    target: Target
-    launcher: Launcher
-    current_stream: Callable[[], int]
+    def __init__(
+        self, views: Mapping[str, View], encodings: Any, owner: Any, target: Any, groups: int, shared_bytes: int | None
+    ) -> None:
+        """`owner` is a weak reference to the kernel. Without `groups` it launches nothing."""
+        is_on_host, kernel = next(iter(views.values())).device == CPU, owner()
+        super().__init__(views, encodings, _HOST_DEFAULT if target is None and is_on_host else target)
+        self.refuse_quantised(*views)
+        self.traced = kernel._specialised(self.target, [*views.values()], shared_bytes or 0)
+        if self.traced.has_dynamic_array and shared_bytes is None:
+            raise ValueError(f"{kernel.__name__} has a shared array of no fixed size: pass shared_bytes=")
+        self.numbers, self.finish = [parameter.name for _, parameter in kernel._scalars], lambda results: None
+        arguments: dict[str, Argument] = {SHARED_BYTES: shared_bytes or 0} | {name: Slot(name) for name in self.numbers}
+        for _, parameter in kernel._arrays:
+            arguments.update(parameter.arguments(views[parameter.name]))
+        if groups:
+            self.schedule = Schedule((Launch(self.traced, groups, arguments),))
+
+    @classmethod
+    def written(cls, settings: tuple[Any, ...]) -> tuple[str, ...]:
+        return tuple(parameter.name for _, parameter in settings[0]()._arrays if parameter.is_written)
 
 
 class Kernel:
@@ -64,8 +81,7 @@ class Kernel:
         self._parameters = parameters_of(function)
         self._arrays = [(at, each) for at, each in enumerate(self._parameters) if isinstance(each, ArrayParameter)]
         self._scalars = [(at, each) for at, each in enumerate(self._parameters) if isinstance(each, ScalarParameter)]
-        self._calls: dict[Key, _Call] = {}
-        self._traced = lru_cache(MAX_SIGNATURES)(self._trace)
+        self._traced, self._reference = lru_cache(_MAX_TRACES)(self._trace), weakref.ref(self)
 
     @property
     def threads(self) -> int:
@@ -83,44 +99,30 @@ class Kernel:
         **named: Any,
     ) -> None:
         """Launch `groups` workgroups where the arrays live; for arrays on the host, in the simulator."""
-        handle = 0 if stream is None else stream_handle(stream)
-        library, arrays, numbers = self._sort(arguments, named, handle)
+        arrays, numbers = self._sort(arguments, named)
         shared_bytes = None if shared_bytes is None else _count(shared_bytes, "shared_bytes")
-        settings = _count(groups, "groups"), shared_bytes, _name(target)
-        try:
-            addresses = list(map(library.address, arrays))
-            key = (*settings, library, *map(library.signature, arrays), *[address & 15 for address in addresses])
-        except RuntimeError:
-            self._views(library, arrays)  # which says what is wrong, and with what
-            raise
-        call = self._calls.get(key) or remember(self._calls, key, self._prepare(library, arrays, *settings))
-        handle = call.current_stream() if stream is None else stream_for(stream, call.target.device)
-        if groups:
-            call.launcher((*addresses, *numbers), handle)
-        if stream is not None:
-            library.keep_for(stream, call.target.device, arrays)
-        if library.is_lent:  # the lender cannot tell when we are done with its memory
-            call.target.synchronize(handle)
-        for array, (_, parameter) in zip(arrays, self._arrays, strict=True):
-            if parameter.is_written:
-                library.note_write(array)
+        run(
+            _Launching,
+            arrays,
+            numbers,
+            (self._reference, _name(target), _count(groups, "groups"), shared_bytes),
+            stream,
+        )
 
     def compile(self, /, *arguments: Any, target: str | None = None, shared_bytes: int = 0, **named: Any) -> Compiled:
         """Compile for arguments like these, and launch nothing. The target need not be present."""
-        library, arrays, _ = self._sort(arguments, named, 0)
-        views = self._views(library, arrays)
-        name = _name(target)
-        chosen = _running_target(None, views[0].device) if name is None else _assembling_target(name)
-        traced = self._specialised(chosen, views, _count(shared_bytes, "shared_bytes"))
-        if isinstance(chosen, CompiledTarget):
-            chosen.binary(traced)
-        return Compiled(chosen, traced)
+        arrays, name = self._sort(arguments, named)[0], _name(target)
+        settings = self._reference, name and _assembling_target(name), 0, _count(shared_bytes, "shared_bytes")
+        op = describe(_Launching, arrays, settings)
+        if isinstance(op.target, CompiledTarget):
+            op.target.binary(op.traced)
+        return Compiled(op.target, op.traced)
 
     def __repr__(self) -> str:
         return f"<kernel {self._function.__name__} of {self._threads} threads>"
 
-    def _sort(self, given: Sequence[Any], named: dict[str, Any], stream: int) -> tuple[Library, list[Any], list[int]]:
-        """The arrays as their library's methods take them, and the bits of the numbers."""
+    def _sort(self, given: Sequence[Any], named: dict[str, Any]) -> tuple[dict[str, Any], Values]:
+        """The arrays by name, and the bits of the numbers."""
         if named or len(given) != len(self._parameters):
             try:
                 bound = inspect.signature(self._function).bind(None, *given, **named)
@@ -128,37 +130,8 @@ class Kernel:
                 raise TypeError(f"{self._function.__name__}: {error}") from None
             bound.apply_defaults()
             given = bound.args[1:]
-        arrays = [given[at] for at, _ in self._arrays]
-        library = LIBRARY_OF_TYPE.get(type(arrays[0]))
-        if library is None or len(set(map(type, arrays))) > 1:
-            library = common_library({each.name: given[at] for at, each in self._arrays})
-        if library.is_lent:
-            arrays = [_borrowed(library, given[at], each, stream) for at, each in self._arrays]
-        return library, arrays, [parameter.bits(given[at]) for at, parameter in self._scalars]
-
-    def _views(self, library: Library, arrays: Sequence[Any]) -> list[View]:
-        names = [parameter.name for _, parameter in self._arrays]
-        views = list(map(library.view, arrays, names))
-        for name, view in zip(names, views, strict=True):
-            if view.device != views[0].device:
-                raise ValueError(f"{name} is on {view.device} but {names[0]} is on {views[0].device}: move one of them")
-        return views
-
-    def _prepare(
-        self, library: Library, arrays: Sequence[Any], groups: int, shared_bytes: int | None, name: str | None
-    ) -> _Call:
-        views = self._views(library, arrays)
-        target = _running_target(name, views[0].device)
-        traced = self._specialised(target, views, shared_bytes or 0)
-        if traced.has_dynamic_array and shared_bytes is None:
-            raise ValueError(f"{self._function.__name__} has a shared array of no fixed size: pass shared_bytes=")
-        arguments: dict[str, Argument] = {SHARED_BYTES: shared_bytes or 0}
-        for (_, parameter), view in zip(self._arrays, views, strict=True):
-            arguments.update(parameter.arguments(view))
-        arguments.update((parameter.name, Slot(parameter.name)) for _, parameter in self._scalars)
-        slots = [each.name for _, each in self._arrays] + [each.name for _, each in self._scalars]
-        launcher = target.launcher(Launch(traced, groups, arguments), slots)
-        return _Call(target, launcher, library.current_stream(target.device))
+        arrays = {parameter.name: given[at] for at, parameter in self._arrays}
+        return arrays, tuple([parameter.bits(given[at]) for at, parameter in self._scalars])
 
     def _specialised(self, target: Target, views: Sequence[View], shared_bytes: int) -> TracedKernel:
         forms = tuple(parameter.form(view) for (_, parameter), view in zip(self._arrays, views, strict=True))
@@ -199,14 +172,3 @@ def _name(target: object) -> str | None:
     if target is not None and not isinstance(target, str):
         raise TypeError(f"target must be a name such as 'sim:gfx942', not {type(target).__name__}")
     return target and target.lower()
-
-
-def _running_target(name: str | None, device: Device) -> Target:
-    return find_target(_HOST_DEFAULT if name is None and device == CPU else name, device)
-
-
-def _borrowed(library: Library, array: Any, parameter: ArrayParameter, stream: int) -> Any:
-    assert isinstance(library, DLPack)
-    if isinstance(library, Jax) and parameter.is_written:
-        raise TypeError(f"{parameter.name} is a JAX array, which is immutable, but the kernel writes it")
-    return library.borrow(array, stream, parameter.name)

@@ -16,9 +16,6 @@ from tilewright.graph.expression import Constant, Expression, Gated, Input, Prod
 from tilewright.matrix import Matrix
 from tilewright.problem import Gemm
 
-# In the order in which a call passes their values
-SLOTS = ("a", "b", "out", "c", "bias", "alpha", "beta", "a.scale", "b.scale")
-
 
 class Number(IntEnum):
     """All that a kernel needs to know of a scalar which the host passes."""
@@ -78,9 +75,7 @@ class Request:
     scalings: tuple[Scaling | None, Scaling | None] = (None, None)
 
     def __post_init__(self) -> None:
-        for name, view in self.views.items():
-            if view.device != self.a.device:
-                raise ValueError(f"{name} is on {view.device} but a is on {self.a.device}: move one of them")
+        for name, view in self.terms.items():
             if name in ("alpha", "beta") and any(size != 1 for size in view.shape):
                 raise ValueError(f"{name} must be a single number, not an array of shape {view.shape}")
             if name in ("c", "bias") and broadcast_shape(view.shape, self.shape) != self.shape:
@@ -119,12 +114,11 @@ class Request:
                     f"{name} is no int32 but the result is: pass whole numbers, or choose a float out_dtype"
                 )
 
-    @property
-    def views(self) -> Mapping[str, View]:
-        """The arrays that were passed, by slot."""
-        scales = (each and each.scale for each in self.scalings)
-        given = (self.a, self.b, self.given_out, self.c, self.bias, self.alpha, self.beta, *scales)
-        return {name: each for name, each in zip(SLOTS, given, strict=True) if isinstance(each, View)}
+    @cached_property
+    def terms(self) -> Mapping[str, View]:
+        """The arrays that the epilogue reads, by slot."""
+        given = {"c": self.c, "bias": self.bias, "alpha": self.alpha, "beta": self.beta}
+        return {name: each for name, each in given.items() if isinstance(each, View)}
 
     @cached_property
     def _batch(self) -> tuple[int, ...]:
@@ -172,7 +166,7 @@ class Request:
         """As asked: not yet normalised."""
         a, b, scales = self.factors
         product = Product(scales=tuple(Input(each.slot) for each in scales))
-        addends = [self.like_result(name, view) for name, view in self.views.items() if name in SLOTS[3:7]]
+        addends = [self.like_result(name, view) for name, view in self.terms.items()]
         return Gemm.reading(a, b, self.like_result("out", self.out), self._epilogue(product), (*addends, *scales))
 
     def _factor(self, slot: str, view: View, scaling: Scaling | None) -> Matrix:

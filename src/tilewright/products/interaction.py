@@ -1,14 +1,25 @@
 """DLRM's dot interaction and its gradient."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from tilewright.arrays.libraries import DLPack, Library, common_library
-from tilewright.planning.interaction import InteractionRequest, InteractionRoutine
+from tilewright.arrays.dtypes import as_dtype, bf16, f16, f32, f64
+from tilewright.arrays.scaled import Encoding
+from tilewright.arrays.view import View
+from tilewright.integers import round_up
+from tilewright.kernels.interaction import instances_for
+from tilewright.kernels.interaction.problem import MAX_SIDE, Interaction, Pairs
+from tilewright.matrix import Matrix
+from tilewright.planning.options import truth_value, whole_number
 from tilewright.planning.ranking import Candidate
-from tilewright.products.arguments import regular
-from tilewright.products.operation import Arrays, Operation, run
-from tilewright.targets.arguments import Values
-from tilewright.targets.target import Launcher
+from tilewright.runtime.dispatch import describe, run
+from tilewright.runtime.op import Op
+from tilewright.targets.launch import Hazard, Launcher, Schedule, Values, plain
+
+TYPES = (f16, bf16, f32, f64)
+_MAX_PAD = 1 << 24
 
 
 def dot_interaction(
@@ -41,8 +52,7 @@ def dot_interaction(
     arrays = {"x": x} if sparse is None else {"x": x, "sparse": sparse}
     if out is not None:
         arrays["out"] = out
-    written = () if out is None else ("out",)
-    return run(_Interaction, arrays, (target, order, diagonal, pad_to, instance), stream, written)[1][0]
+    return run(InteractionOp, arrays, (), (target, order, diagonal, pad_to, instance), stream)
 
 
 def dot_interaction_backward(
@@ -71,8 +81,7 @@ def dot_interaction_backward(
         if not isinstance(out, tuple | list) or len(out) != 2:
             raise TypeError("out must be a pair of arrays: (grad_x, grad_dense)")
         arrays["grad_x"], arrays["grad_dense"] = out
-    written = () if out is None else ("grad_x", "grad_dense")
-    grad_x, grad_dense = run(_Interaction, arrays, (target, order, diagonal, pad_to, instance), stream, written)[1]
+    grad_x, grad_dense = run(InteractionOp, arrays, (), (target, order, diagonal, pad_to, instance), stream)
     return grad_x, grad_dense
 
 
@@ -89,24 +98,122 @@ def interaction_instances(
 ) -> list[Candidate]:
     """As `instances`, for `dot_interaction` or, given `grad`, for `dot_interaction_backward`."""
     arrays = {name: each for name, each in {"x": x, "sparse": sparse, "grad": grad}.items() if each is not None}
-    library = common_library(arrays)
-    taken = {
-        name: library.borrow(each, 0, name) if isinstance(library, DLPack) else regular(library, each, name, None)
-        for name, each in arrays.items()
-    }
-    candidates = _Interaction(library, taken, target, order, diagonal, pad_to, None).routine.candidates
+    candidates = describe(InteractionOp, arrays, (target, order, diagonal, pad_to, None)).candidates
     return [each for each in candidates if all or each.supported]
 
 
-class _Interaction(Operation):
-    def __init__(
-        self, library: Library, arrays: Arrays, target: Any, order: Any, diagonal: Any, pad_to: Any, instance: Any
-    ) -> None:
-        super().__init__(library, arrays, target)
-        request = InteractionRequest(self.views, order, diagonal, pad_to)
-        self.routine = InteractionRoutine(request, instance, self.target)
-        missing = (view for name, view in request.results.items() if name not in arrays)
-        self.allocators += (library.allocator(view, arrays["x"]) for view in missing)
+class InteractionOp(Op):
+    """It reads "x", and perhaps "sparse" and "grad"."""
 
-    def launcher(self, given: Values | None) -> Launcher:
-        return self.routine.launcher if given is None else self.routine.launcher_for(given)
+    result_names = ("out", "grad_x", "grad_dense")
+
+    def __init__(
+        self,
+        views: Mapping[str, View],
+        encodings: Mapping[str, Encoding],
+        target: Any,
+        order: Any = "lower",
+        diagonal: Any = False,
+        pad_to: Any = 1,
+        instance: Any = None,
+    ) -> None:
+        super().__init__(views, encodings, target)
+        self.refuse_quantised(*views)
+        x, sparse = views["x"], views.get("sparse")
+        if not isinstance(order, str) or order not in ("lower", "upper"):
+            raise ValueError(f"unknown order {order!r}: use 'lower', or 'upper' as torchrec does")
+        if not 1 <= (pad_to := whole_number(pad_to, "pad_to")) <= _MAX_PAD:
+            raise ValueError(f"pad_to must be from 1, for no padding, to {_MAX_PAD}, not {pad_to}")
+        _check_features(x, sparse)
+        batch, features, dim = x.shape[0], 1 + sparse.shape[1] if sparse else x.shape[1], x.shape[-1]
+        if max(features, dim) > MAX_SIDE:
+            raise ValueError(f"there are {features} features of dim {dim}, and each may be at most {MAX_SIDE}")
+        pairs = Pairs(features, order == "upper", truth_value(diagonal, "diagonal"))
+        flat = (batch, round_up(dim + pairs.count, pad_to))
+        shapes = {"grad_x": (batch, features, dim), "grad_dense": (batch, dim)} if "grad" in views else {"out": flat}
+        for name, view in views.items():
+            if view.dtype is not x.dtype:
+                raise TypeError(f"{name} is {view.dtype} but x is {x.dtype}: convert one of them")
+            if view.shape != (wanted := {**shapes, "grad": flat}.get(name, view.shape)):
+                raise ValueError(f"{name} has the shape {view.shape}, but x and the options call for {wanted}")
+            if name in shapes:
+                view.check_as_result(name)
+        self.results = {
+            name: View.contiguous(x.dtype, each, x.device) for name, each in shapes.items() if name not in views
+        }
+        if "grad" in views:
+            self.finish = tuple
+        arrays = {name: _matrix(name, view) for name, view in {**views, **self.results}.items()}
+        whole = arrays.pop("x")
+        arrays = {"dense": whole.part(1, 0, 1), "sparse": whole.part(1, 1, whole.shape[1])} | arrays
+        self.problem = Interaction(pairs, pad_to, {name: each.broadcast(each.shape) for name, each in arrays.items()})
+        self._instances = {each.name: each for each in instances_for(self.target.chip)}
+        self.candidates = sorted(map(self._assess, self._instances), key=lambda each: each.seconds)
+        self.choice = self._choose(getattr(instance, "name", instance))
+
+    def _assess(self, name: str) -> Candidate:
+        instance, given = self._instances[name], (self.problem, self.target.chip)
+        reason = instance.refusal(*given)
+        return Candidate(name, reason) if reason else Candidate(name, None, 1, instance.seconds(*given))
+
+    def _choose(self, name: Any) -> Candidate:
+        if not isinstance(name, str | None):
+            raise TypeError(f"instance must be a name, {' or '.join(self._instances)}, not {name!r}")
+        found = next((each for each in self.candidates if name is None or each.name == name.strip().lower()), None)
+        if found is None:
+            raise ValueError(f"the interaction has no instance '{name}': use {' or '.join(self._instances)}")
+        if not found.supported:
+            raise ValueError(f"the instance {found.name} does not support this interaction: {found.reason}")
+        return found
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.into(self.outputs)
+
+    @property
+    def outputs(self) -> Sequence[Matrix]:
+        return [matrix for name, matrix in self.problem.arrays.items() if name in self.result_names]
+
+    def into(self, outputs: Sequence[Matrix]) -> Schedule:
+        if all(0 in each.shape for each in outputs):
+            return Schedule(())
+        moved = {own.slot: other for own, other in zip(self.outputs, outputs, strict=True)}
+        problem = replace(self.problem, arrays={**self.problem.arrays, **moved})
+        return Schedule((self._instances[self.choice.name].launch(problem, self.target.chip),))
+
+    @property
+    def hazards(self) -> Sequence[Hazard]:
+        """Of each result that the caller provides, with each array before it."""
+        views = [*self.views.items()] * all(0 not in each.shape for each in self.outputs)
+        given = ((name, view, views[:place]) for place, (name, view) in enumerate(views) if name in self.result_names)
+        return [Hazard.between(other, x.span, name, view.span) for name, view, earlier in given for other, x in earlier]
+
+    @cached_property
+    def detour(self) -> Launcher:
+        detour, (*_, grad_x, grad_dense) = super().detour, self.views.values()
+
+        def checked(values: Values, stream: int) -> None:
+            *_, at_x, at_dense = plain(values)
+            if "grad" in self.views and grad_x.shares_memory(at_x, grad_dense, at_dense):
+                raise ValueError("grad_x and grad_dense share memory: give each its own")
+            detour(values, stream)
+
+        return checked
+
+
+def _check_features(x: View, sparse: View | None) -> None:
+    as_dtype(x.dtype, "x", TYPES)
+    if sparse is None:
+        if len(x.shape) != 3:
+            raise ValueError(f"x has the shape {x.shape}: pass [batch, features, dim], or [batch, dim] with sparse")
+        if not x.shape[1]:
+            raise ValueError(f"x has the shape {x.shape}, without features: the first must be the dense vector")
+    elif len(x.shape) != 2:
+        raise ValueError(f"x has the shape {x.shape}: beside sparse it must be the dense [batch, dim]")
+    elif len(sparse.shape) != 3 or sparse.shape[::2] != x.shape:
+        raise ValueError(f"sparse has the shape {sparse.shape}, but x calls for ({x.shape[0]}, features, {x.shape[1]})")
+
+
+def _matrix(slot: str, view: View) -> Matrix:
+    matrix = Matrix.of(slot, view)
+    return matrix.with_axis(1) if len(view.shape) == 2 else matrix

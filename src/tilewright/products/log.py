@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.arrays.dtypes import DType, bf16, c64, c128, f16, f32, f64, i8, i32
 from tilewright.arrays.scaled import WHOLE
-from tilewright.arrays.view import CPU, Device, View
+from tilewright.arrays.view import CPU, Device
 from tilewright.matrix import Matrix
-from tilewright.planning.request import SLOTS, Number, Request, Scaling
-from tilewright.planning.routine import Routine
+from tilewright.planning.request import Number, Request, Scaling
 from tilewright.products.bench_lines import COMPUTE_TYPE_OF_MODE, Fields, hipblaslt_line, rocblas_line, type_name
-from tilewright.targets.arguments import Values
-from tilewright.targets.target import Launcher
+from tilewright.targets.launch import Launcher, Values, plain
 
 PATH = os.path.abspath(_setting) if (_setting := os.environ.get("TILEWRIGHT_LOG")) else None
 
@@ -61,29 +59,21 @@ def line_of(request: Request, math: str) -> str:
     return line.format({**line.fields, "alpha": 1.0, "beta": 0.0}, line.notes)
 
 
-class Logged:
-    """A routine's launchers, each of which first writes its line."""
+def logged(launcher: Launcher, request: Request, math: str, slots: Sequence[str]) -> Launcher:
+    """One that first writes its line."""
+    line = _Line(request, math)
 
-    def __init__(self, routine: Routine, request: Request) -> None:
-        self._routine, self._request, self._line = routine, request, _Line(request, routine.options.math)
-
-    @cached_property
-    def launcher(self) -> Launcher:
-        return partial(self._run, self._routine.launcher)
-
-    def launcher_for(self, values: Values) -> Launcher:
-        return partial(self._run, self._routine.launcher_for(values))
-
-    def _run(self, launcher: Launcher, values: Values, stream: int) -> None:
-        fields, notes = dict(self._line.fields), dict(self._line.notes)
-        for name in ("alpha", "beta"):
-            given, value = getattr(self._request, name), values[SLOTS.index(name)]
-            if isinstance(given, View):
-                fields[name], notes[name] = scalar_in(given.device, value, given.dtype)
+    def run(values: Values, stream: int) -> None:
+        fields, notes, at = dict(line.fields), dict(line.notes), dict(zip(slots, plain(values), strict=True))
+        for name, default in (("alpha", 1.0), ("beta", float(request.c is not None))):
+            if view := request.terms.get(name):
+                fields[name], notes[name] = scalar_in(view.device, at[name], view.dtype)
             else:
-                fields[name] = float(self._request.c is not None) if given is None else complex(value)
-        write(self._line.format(fields, notes))
+                fields[name] = complex(at.get(name, default))
+        write(line.format(fields, notes))
         launcher(values, stream)
+
+    return run
 
 
 class _Line:

@@ -1,31 +1,86 @@
-"""The public functions."""
+"""`matmul`, and the functions that show how it would run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from numbers import Number
+from numbers import Complex
 from typing import Any
 
-from tilewright.arrays.libraries import IrregularArrayError, library_of
-from tilewright.planning.explain import explain
+from tilewright.arrays.dtypes import RESULT_TYPES, as_dtype
+from tilewright.arrays.libraries import library_of
+from tilewright.arrays.scaled import Encoding, ScaledArray
+from tilewright.arrays.view import View
+from tilewright.float_mode import in_ieee_mode
+from tilewright.planning.options import Options
 from tilewright.planning.ranking import Candidate
-from tilewright.products.arguments import regular
-from tilewright.products.dispatch import (
-    EXTRA_NAMES,
-    NO_EXTRAS,
-    ON_NEW_THREAD_COUNT,
-    Call,
-    Dispatcher,
-    Extras,
-    Settings,
-    arrays_among,
-    borrow,
-    converted,
-    unwrap,
-)
+from tilewright.planning.request import Number, Request, kind_of
+from tilewright.products import log
+from tilewright.runtime import dispatch
+from tilewright.runtime.dispatch import describe, find, run, stream_for
+from tilewright.runtime.explain import explain
+from tilewright.runtime.op import GemmOp
+from tilewright.runtime.operands import as_number, described, in_parts
+from tilewright.runtime.plan import Plan
 from tilewright.targets.host import threads
+from tilewright.targets.launch import Launcher, Values
 
-_dispatcher = Dispatcher()
 _PLANNED: Any = object()  # stands for the value that the plan was made with
+_TERMS = ("c", "bias", "alpha", "beta")
+_OPTIONS = ("target", "out_dtype", "activation", "math", "split_k", "batch_invariant", "instance")
+
+
+class Matmul(GemmOp):
+    """`kinds` has the name and the kind of each term that is passed by value."""
+
+    gives_scalars = True
+
+    def __init__(
+        self,
+        views: Mapping[str, View],
+        encodings: Mapping[str, Encoding],
+        kinds: tuple[tuple[str, Number], ...],
+        target: Any,
+        out_dtype: Any,
+        activation: Any,
+        *options: Any,
+    ) -> None:
+        super().__init__(views, encodings, target)
+        self.refuse_quantised("out", *_TERMS)
+        self.numbers, given = [name for name, _ in kinds], {"alpha": Number.ONE, **dict(kinds), **views}
+        out_dtype = None if out_dtype is None else as_dtype(out_dtype, "out_dtype", RESULT_TYPES)
+        (a, of_a), (b, of_b), terms = self.operand("a"), self.operand("b"), map(given.get, _TERMS)
+        self.request = Request(a, b, views.get("out"), *terms, out_dtype, activation, (of_a, of_b))  # type: ignore
+        self.plan = Plan(self.request.problem, Options.checked(*options), self.target)
+        if "out" not in views:
+            self.results["out"] = self.request.out
+
+    def around(self, launcher: Launcher) -> Launcher:
+        return log.logged(launcher, self.request, self.plan.options.math, self.slots) if log.PATH else launcher
+
+
+def _translated(
+    a: Any, b: Any, out: Any, c: Any, bias: Any, alpha: Any, beta: Any
+) -> tuple[dict[str, Any], Values, Values]:
+    """The arrays by name, the numbers, and their kinds."""
+    arrays = {"a": a, "b": b} if out is None else {"a": a, "b": b, "out": out}
+    if c is None and bias is None and beta is None and type(alpha) is int and alpha == 1:
+        return arrays, (), ()
+    return _with_terms(arrays, (c, bias, alpha, beta))
+
+
+@in_ieee_mode
+def _with_terms(arrays: dict[str, Any], terms: Values) -> tuple[dict[str, Any], Values, Values]:
+    numbers: Values = ()
+    kinds: Values = ()
+    for name, given in zip(_TERMS, terms):  # noqa: B905, as a keyword would slow it
+        if given is None:
+            if name == "alpha":
+                raise TypeError("alpha must be a number, or an array that holds one, not None")
+        elif (number := float(given) if type(given) in (float, int) else as_number(given)) is None:
+            arrays[name] = given
+        else:
+            numbers += (number,)
+            kinds += ((name, kind_of(number)),)
+    return arrays, numbers, kinds
 
 
 def matmul(
@@ -71,34 +126,26 @@ def matmul(
     Returns:
         `out`, or a new contiguous array of the same library as `a`. Two NumPy vectors give a scalar.
     """
-    plain = c is None and bias is None and beta is None and type(alpha) is int and alpha == 1
-    extras = None if plain else (c, bias, alpha, beta, None, None)
-    settings = (out_dtype, activation, math, split_k, batch_invariant, instance, target)
-    try:
-        return _dispatcher.run(a, b, out, extras, settings, stream)
-    except IrregularArrayError:
-        return _run_on_copies(_dispatcher, a, b, out, extras, settings, stream)
+    arrays, numbers, kinds = _translated(a, b, out, c, bias, alpha, beta)
+    settings = (kinds, target, out_dtype, activation, math, split_k, batch_invariant, instance)
+    return run(Matmul, arrays, numbers, settings, stream)
 
 
-def _regular(a: Any, b: Any, out: Any, extras: Extras, stream: Any) -> tuple[Any, Any, Any, Extras]:
-    if (library := library_of(a, "a")).is_lent:
-        return a, b, out, extras
-    return converted(lambda x, name: regular(library, x, name, stream, is_result=name == "out"), a, b, out, extras)
+class _Planned(Matmul):
+    """Its first setting is the factors that it was planned for."""
+
+    def __init__(self, views: Any, encodings: Any, planned: tuple[str, ...], *settings: Any) -> None:
+        super().__init__(views, encodings, *settings)
+        for name, was, now in zip("ab", planned, _factors(self), strict=True):
+            if was != now:
+                raise ValueError(f"this plan is for {name} as {was}, not {now}: make another, or use tw.matmul")
 
 
-def _run_on_copies(
-    dispatcher: Dispatcher, a: Any, b: Any, out: Any, extras: Extras, settings: tuple[Any, ...], stream: Any
-) -> Any:
-    a, b, extras, settings = unwrap(a, b, extras, settings)
-    a, b, target, extras = _regular(a, b, out, extras, stream)
-    result = dispatcher.run(a, b, target, extras, settings, stream)
-    if target is out:
-        return result
-    out[...] = result
-    return out
+def _factors(op: Matmul) -> tuple[str, ...]:
+    return tuple(f"{x.dtype.plain} of shape {x.shape} on {x.device}" for x in (op.request.a, op.request.b))
 
 
-class Plan:
+class MatmulPlan:
     """A product whose shapes, types and options are fixed, and whose kernel is compiled. Made by `plan`.
 
     Calls may pass other arrays of the same shapes and types. `c`, `bias`, `alpha`, `beta` and `stream` are those
@@ -106,26 +153,18 @@ class Plan:
     """
 
     def __init__(self, a: Any, b: Any, **options: Any) -> None:
-        self._call, self._extras, self._settings = _describe(a, b, **options)
-        self._stream = options.get("stream")
-        is_plain = all(given is default for given, default in zip(self._extras, NO_EXTRAS, strict=True))
-        self._usual_extras = None if is_plain else self._extras
-        self._settings = self._settings._replace(out_dtype=self._call.request.out.dtype.plain)
-        self._dispatcher = Dispatcher(vet=self._vet)
-        _ = self._call.routine.launcher
+        op, self._terms, (target, _, *others) = _describe(a, b, **options)
+        self._plan, self._stream, self._factors = op.plan, options.get("stream"), _factors(op)
+        self._options = (target, op.request.out.dtype.plain, *others)
+        self._launcher = dispatch.launcher_of(op)  # which compiles the kernel, and keeps it loaded
 
-    def _vet(self, call: Call) -> None:
-        planned, given = self._call.request, call.request
-        for name in ("a", "b"):
-            was, now = (
-                f"{v.dtype.plain} of shape {v.shape} on {v.device}" for v in (planned.views[name], given.views[name])
-            )
-            if was != now:
-                raise ValueError(f"this plan is for {name} as {was}, not {now}: make another, or use tw.matmul")
-
-    def _merged(self, c: Any, bias: Any, alpha: Any, beta: Any) -> Extras:
-        given = (c, bias, alpha, beta, None, None)
-        return tuple(old if new is _PLANNED else new for new, old in zip(given, self._extras, strict=True))
+    def _call(self, a: Any, b: Any, out: Any, terms: Values) -> tuple[dict[str, Any], Values, Values]:
+        if terms[0] is terms[1] is terms[2] is terms[3] is _PLANNED:
+            terms = self._terms
+        else:
+            terms = tuple(old if new is _PLANNED else new for new, old in zip(terms, self._terms, strict=True))
+        arrays, numbers, kinds = _translated(a, b, out, *terms)
+        return arrays, numbers, (self._factors, kinds, *self._options)
 
     def __call__(
         self,
@@ -139,12 +178,8 @@ class Plan:
         beta: Any = _PLANNED,
         stream: Any = None,
     ) -> Any:
-        extras = self._usual_extras if c is bias is alpha is beta is _PLANNED else self._merged(c, bias, alpha, beta)
-        stream = self._stream if stream is None else stream
-        try:
-            return self._dispatcher.run(a, b, out, extras, self._settings, stream)
-        except IrregularArrayError:
-            return _run_on_copies(self._dispatcher, a, b, out, extras, self._settings, stream)
+        arrays, numbers, settings = self._call(a, b, out, (c, bias, alpha, beta))
+        return run(_Planned, arrays, numbers, settings, self._stream if stream is None else stream)
 
     def bind(
         self,
@@ -162,41 +197,47 @@ class Plan:
 
         It keeps the arrays alive. A tensor that is given other memory is followed there, and checked again.
         """
-        extras, stream = self._merged(c, bias, alpha, beta), self._stream if stream is None else stream
-        a, b, extras, settings = unwrap(a, b, extras, self._settings)
-        library, run = library_of(a, "a"), self._dispatcher.run
-        if library.is_lent:
-            return partial(run, a, b, out, extras, settings, stream)
-        call, launcher, values, result = self._dispatcher.stage(library, a, b, out, extras, settings, stream)
-        arrays, unbound = arrays_among(a, b, result, extras), partial(run, a, b, result, extras, settings, stream)
-        by_value = (given for name, given in zip(EXTRA_NAMES, extras, strict=True) if name not in arrays)
-        if stream is not None or not all(isinstance(given, Number | None) for given in by_value):
-            return unbound  # which minds the stream, and reads again a scalar that is an array on the host
-        address, current_stream, note_write = library.address, call.current_stream, library.note_write
-        movable = [*arrays.values()] if library.moves_arrays else []
-        addresses, watcher = [*map(address, movable)], library.watcher
+        terms = dict(zip(_TERMS, (c, bias, alpha, beta), strict=True))
+        arrays, numbers, settings = self._call(a, b, out, (*terms.values(),))
+        stream, unbound = self._stream if stream is None else stream, partial(self, a, b, stream=stream, **terms)
+        if (library := library_of(a.data if isinstance(a, ScaledArray) else a, "a")).is_lent:
+            return partial(unbound, out=out)
+        described(library, arrays)  # which refuses those that would have to be copied
+        if out is None:
+            prepared = find(_Planned, arrays, settings, stream)[0]
+            allocate, device = prepared.allocators[0], prepared.op.device
+            out = allocate() if stream is None else library.allocate_on(stream_for(stream, device), device, allocate)
+        prepared, _, addresses = find(_Planned, arrays := arrays | {"out": out}, settings, stream)
+        planned = dict(zip(_TERMS, self._terms, strict=True))
+        by_value = (planned[name] if terms[name] is _PLANNED else terms[name] for name in prepared.op.numbers)
+        if stream is not None or not all(isinstance(given, Complex) for given in by_value):
+            return partial(unbound, out=out)  # which minds the stream, and reads again a scalar that is a host array
+        parts, values, address = [*in_parts(arrays).values()], addresses + numbers, library.address
+        movable = parts if library.moves_arrays else []
+        launcher, current_stream, places = prepared.compiled(), prepared.current_stream, [*map(address, movable)]
+        watcher, note_write = library.watcher, library.note_write
 
-        def bound(_pins: object = tuple(map(library.pin, arrays.values()))) -> Any:
-            if movable and (watcher() or [*map(address, movable)] != addresses):
-                return unbound()
+        def bound(_pins: object = tuple(map(library.pin, parts))) -> Any:
+            if movable and (watcher() or [*map(address, movable)] != places):
+                return unbound(out=out)
             launcher(values, current_stream())
-            note_write(result)
-            return result
+            note_write(out)
+            return out
 
         return bound
 
     @property
     def instance(self) -> Candidate | None:
         """The kernel that was chosen, with its `name` and `split_k`; None if the result is empty."""
-        return self._call.routine.choice
+        return self._plan.choice
 
     def explain(self) -> str:
         """The choice, the runners-up and the roofline."""
-        return explain(self._call.routine)
+        return explain(self._plan)
 
     def assembly(self) -> str:
         """The generated code: PTX for an NVIDIA GPU, assembly for a CPU, LLVM IR in the simulator."""
-        return self._call.routine.assembly()
+        return self._plan.assembly()
 
 
 def _describe(
@@ -210,22 +251,18 @@ def _describe(
     bias: Any = None,
     stream: Any = None,
     **others: Any,
-) -> tuple[Call, tuple[Any, ...], Settings]:
-    """The call that `matmul` would make for these arguments."""
-    names, defaults = Settings._fields[:-1], matmul.__kwdefaults__ or {}
-    if unknown := sorted(set(others) - set(names)):
+) -> tuple[Matmul, Values, Values]:
+    """What `matmul` would do with these arguments; and its terms and options among them."""
+    if unknown := sorted(set(others) - set(_OPTIONS)):
         raise TypeError(f"unknown option '{unknown[0]}': the options are those of tw.matmul")
-    extras = (c, bias, alpha, beta, None, None)
-    settings = Settings(*(others.get(name, defaults[name]) for name in names))
-    a, b, with_scales, encoded = unwrap(a, b, extras, settings)
-    library = library_of(a, "a")
-    arguments = borrow(library, *_regular(a, b, out, with_scales, stream), stream)
-    return Call(library, *arguments, Settings(*encoded)), extras, settings
+    options = tuple(others.get(name, (matmul.__kwdefaults__ or {})[name]) for name in _OPTIONS)
+    arrays, _, kinds = _translated(a, b, out, *(terms := (c, bias, alpha, beta)))
+    return describe(Matmul, arrays, (kinds, *options), stream), terms, options
 
 
-def plan(a: Any, b: Any, **options: Any) -> Plan:
+def plan(a: Any, b: Any, **options: Any) -> MatmulPlan:
     """Choose and compile the kernel for `matmul(a, b, **options)`, without computing anything."""
-    return Plan(a, b, **options)
+    return MatmulPlan(a, b, **options)
 
 
 def instances(a: Any, b: Any, *, all: bool = False, **options: Any) -> list[Candidate]:
@@ -235,7 +272,7 @@ def instances(a: Any, b: Any, *, all: bool = False, **options: Any) -> list[Cand
     it suits so few sizes that using it is likely to cost a compile. With `all`, those that do not support the product
     follow: they are not `supported`, and have a `reason`.
     """
-    return [each for each in _describe(a, b, **options)[0].routine.candidates if all or each.supported]
+    return [each for each in _describe(a, b, **options)[0].plan.candidates if all or each.supported]
 
 
 def get_num_threads() -> int:
@@ -246,6 +283,4 @@ def get_num_threads() -> int:
 def set_num_threads(count: int | None) -> None:
     """Use at most `count` threads on the CPU; None goes back to TILEWRIGHT_NUM_THREADS, or one for each core."""
     threads.set_thread_limit(count)
-    _dispatcher.calls.clear()  # work was cut up for the old number
-    for forget in ON_NEW_THREAD_COUNT:
-        forget()
+    dispatch.ready.clear()  # work was cut up for the old number

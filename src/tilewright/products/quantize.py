@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tilewright.arrays.dtypes import BYTE_TYPES, DType, as_dtype, bf16, e2m1, e2m1x2, e8m0, f16, f32, f64, u8
-from tilewright.arrays.libraries import Library
+from tilewright.arrays.dtypes import BYTE_TYPES, DType, as_dtype, bf16, e2m1, e2m1x2, e8m0, f16, f32, f64
 from tilewright.arrays.scaled import Block, Encoding, ScaledArray, as_block, scale_shape, swapped, unpacked_shape
 from tilewright.arrays.view import View
 from tilewright.kernels.quantize import dequantizing, quantizing
 from tilewright.matrix import Matrix
-from tilewright.products.operation import Arrays, Operation, run
-from tilewright.targets.arguments import Values
-from tilewright.targets.target import Launcher
+from tilewright.runtime.dispatch import run
+from tilewright.runtime.op import Op
+from tilewright.targets.launch import Schedule
 
 _PLAIN_TYPES = (f16, bf16, f32, f64)
 
@@ -31,9 +31,7 @@ class Quantized(ScaledArray):
 
     def dequantize(self, dtype: Any = "f32", *, target: str | None = None, stream: Any = None) -> Any:
         """The values, as a new array of f16, bf16, f32 or f64. `target` and `stream` are as for `matmul`."""
-        arrays = {"data": self.data, "scale": self.scale}
-        operation, made = run(_Dequantizing, arrays, (target, dtype, self.encoding), stream)
-        return operation.results(made)[0]
+        return run(_Dequantizing, {"data": self}, (), (target, dtype), stream)
 
 
 def quantize(
@@ -53,72 +51,62 @@ def quantize(
     Returns:
         New arrays of the same library, which are column-major if `x` is. A block with NaN or Inf has a NaN scale.
     """
-    operation, made = run(_Quantizing, {"x": x}, (target, dtype, as_block(block), scale_dtype), stream)
-    data, scale = operation.results(made)
-    return Quantized.unchecked(data, scale, operation.encoding)
+    quantized: Quantized = run(_Quantizing, {"x": x}, (), (target, dtype, as_block(block), scale_dtype), stream)
+    return quantized
 
 
-class _Recoding(Operation):
+class _Recoding(Op):
     """Kernels go along rows, so they get a column-major array's transpose."""
 
-    _launcher: Launcher
+    gives_bytes, schedule = True, Schedule(())
 
-    def __init__(self, library: Library, arrays: Arrays, target: str | None) -> None:
-        super().__init__(library, arrays, target)
-        name, first = next(iter(self.views.items()))
+    def __init__(self, views: Mapping[str, View], encodings: Mapping[str, Encoding], target: str | None) -> None:
+        super().__init__(views, encodings, target)
+        name, first = next(iter(views.items()))
         if not first.shape:
             raise ValueError(f"{name} is a scalar: reshape it to have at least one axis")
-        self.library, self.is_flipped = library, len(first.shape) > 1 and _goes_down(_matrix(name, first))
+        self.is_flipped = len(first.shape) > 1 and _goes_down(_matrix(name, first))
         self._swaps: list[bool] = []  # for each result, whether what is allocated is its transpose
 
-    def launcher(self, given: Values | None) -> Launcher:
-        return self._launcher
-
-    def results(self, made: list[Any]) -> list[Any]:
-        return [swapped(x) if swaps else x for x, swaps in zip(made, self._swaps, strict=True)]
-
-    def result(self, dtype: DType, shape: tuple[int, ...], like: Any) -> View:
-        """Have each call make an array that lies as the first one does. Codes that its library lacks are bytes."""
-        held = dtype if dtype.bits > 8 or self.library.holds(dtype, like) else u8
-        swaps = self.is_flipped and len(shape) > 1 and min(shape[-2:]) > 1
-        made = View.contiguous(held, _swap(shape) if swaps else shape, self.device)
-        self.allocators.append(self.library.allocator(made, like))
-        self._swaps.append(swaps)
+    def result(self, name: str, dtype: DType, shape: tuple[int, ...]) -> View:
+        """Have each call make an array that lies as the first one does."""
+        self._swaps.append(swaps := self.is_flipped and len(shape) > 1 and min(shape[-2:]) > 1)
+        self.results[name] = made = View.contiguous(dtype, _swap(shape) if swaps else shape, self.device)
         return View(dtype, shape, _swap(made.strides) if swaps else made.strides, self.device)
+
+    def turned(self, made: list[Any], place: int) -> Any:
+        return swapped(made[place]) if self._swaps[place] else made[place]
 
     def along_rows(self, matrix: Matrix) -> Matrix:
         return matrix.transposed if self.is_flipped else matrix
 
 
 class _Quantizing(_Recoding):
-    def __init__(
-        self, library: Library, arrays: Arrays, target: str | None, dtype: Any, block: Block | None, scales: Any
-    ) -> None:
-        super().__init__(library, arrays, target)
+    def __init__(self, views: Any, encodings: Any, target: Any, dtype: Any, block: Block | None, scales: Any) -> None:
+        super().__init__(views, encodings, target)
+        self.refuse_quantised("x")
         x = self.views["x"]
         as_dtype(x.dtype, "x", _PLAIN_TYPES)
         dtype = as_dtype(dtype, "dtype", (*BYTE_TYPES, e2m1x2)).plain
         scale_dtype = as_dtype(scales, "scale_dtype", (f32, e8m0))
         pairs = 2 if dtype is e2m1 and x.shape[-1] % 2 == 0 else 1
-        self.encoding = Encoding(e2m1x2 if pairs == 2 else dtype, scale_dtype, block, (1, pairs))
-        data = self.result(self.encoding.dtype, (*x.shape[:-1], x.shape[-1] // pairs), arrays["x"])
-        scale = self.result(scale_dtype, scale_shape(x.shape, block), arrays["x"])
-        source, codes = self.along_rows(_matrix("x", x)), self.along_rows(_codes(data, scale, self.encoding))
-        schedule = quantizing(source, codes, block[::-1] if block and self.is_flipped else block, self.target.chip)
-        self._launcher = self.target.prepare(schedule, ("x", "data", "scale"))
+        encoding = Encoding(e2m1x2 if pairs == 2 else dtype, scale_dtype, block, (1, pairs))
+        data = self.result("data", encoding.dtype, (*x.shape[:-1], x.shape[-1] // pairs))
+        scale = self.result("data.scale", scale_dtype, scale_shape(x.shape, block))
+        source, codes = self.along_rows(_matrix("x", x)), self.along_rows(_codes(data, scale, encoding))
+        self.schedule = quantizing(source, codes, block[::-1] if block and self.is_flipped else block, self.target.chip)
+        self.finish = lambda made: Quantized.unchecked(self.turned(made, 0), self.turned(made, 1), encoding)
 
 
 class _Dequantizing(_Recoding):
-    def __init__(self, library: Library, arrays: Arrays, target: str | None, dtype: Any, encoding: Encoding) -> None:
-        super().__init__(library, arrays, target)
-        data, scale = self.views.values()
-        if scale.device != data.device:
-            raise ValueError(f"scale is on {scale.device} but data is on {data.device}: move one of them")
+    def __init__(self, views: Any, encodings: Any, target: Any, dtype: Any) -> None:
+        super().__init__(views, encodings, target)
+        (data, scale), encoding = views.values(), encodings["data"]
         encoding.check(data, scale, "this array")
         shape = unpacked_shape(data.shape, encoding.packing)
-        out = _matrix("out", self.result(as_dtype(dtype, "dtype", _PLAIN_TYPES), shape, arrays["data"]))
-        schedule = dequantizing(self.along_rows(_codes(data, scale, encoding)), self.along_rows(out), self.target.chip)
-        self._launcher = self.target.prepare(schedule, ("data", "scale", "out"))
+        out = self.along_rows(_matrix("out", self.result("out", as_dtype(dtype, "dtype", _PLAIN_TYPES), shape)))
+        self.schedule = dequantizing(self.along_rows(_codes(data, scale, encoding)), out, self.target.chip)
+        self.finish = lambda made: self.turned(made, 0)
 
 
 def _swap(sizes: tuple[int, ...]) -> tuple[int, ...]:
@@ -138,7 +126,7 @@ def _goes_down(matrix: Matrix) -> bool:
 def _codes(data: View, scale: View, encoding: Encoding) -> Matrix:
     codes = _matrix("data", data)
     shape = unpacked_shape(codes.shape, encoding.packing)
-    scales = _matrix("scale", scale)
+    scales = _matrix("data.scale", scale)
     rows, columns = encoding.scale_block
     covered = (*shape[:-2], scales.shape[-2] * rows, scales.shape[-1] * columns)  # by all the scales
     scales = replace(scales.broadcast(covered), dtype=encoding.scale_dtype, block=(rows, columns))

@@ -16,7 +16,7 @@ from tilewright.float_mode import in_ieee_mode
 # Slots that the target fills. Counters are zero when a launch starts, and the kernel leaves them so.
 WORKSPACE, COUNTERS = "workspace", "counters"
 
-# What one call puts in the slots: addresses and numbers. A plain NumPy array stands for its address, and None for 0.
+# What one call puts in the slots: addresses and numbers. A plain NumPy array stands for its address.
 Values: TypeAlias = tuple[Any, ...]
 Launcher: TypeAlias = Callable[[Values, int], None]  # takes a call's values and its stream
 
@@ -106,6 +106,13 @@ class Schedule:
     workspace_bytes: int = 0
     counter_bytes: int = 0
 
+    @classmethod
+    def of(cls, *parts: Schedule) -> Schedule:
+        """One after another, all borrowing the same memory."""
+        workspace = max((part.workspace_bytes for part in parts), default=0)
+        counters = max((part.counter_bytes for part in parts), default=0)
+        return cls(tuple(launch for part in parts for launch in part.launches), workspace, counters)
+
 
 class Hazard(NamedTuple):
     """The open range of distances, from a slot that is written to another, at which their arrays overlap."""
@@ -116,7 +123,14 @@ class Hazard(NamedTuple):
     high: int
     harmless: int  # a distance at which each element is read before it is written; `low` if there is none
 
+    @classmethod
+    def between(
+        cls, read: str, its_span: tuple[int, int], written: str, span: tuple[int, int], *, in_step: bool = False
+    ) -> Hazard:
+        low = span[0] - its_span[1]
+        return cls(read, written, low, span[1] - its_span[0], 0 if in_step else low)
+
 
 def plain(values: Values) -> Values:
     """With nothing but addresses and numbers."""
-    return tuple(each.ctypes.data if isinstance(each, np.ndarray) else 0 if each is None else each for each in values)
+    return tuple(each.ctypes.data if isinstance(each, np.ndarray) else each for each in values)

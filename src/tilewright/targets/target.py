@@ -12,8 +12,7 @@ from tilewright.arrays.view import Device
 from tilewright.builder import Machine, Program
 from tilewright.targets import cache
 from tilewright.targets.chips import Chip
-from tilewright.targets.launch import COUNTERS, WORKSPACE, Hazard, Kernel, Launch, Schedule, Values, plain
-from tilewright.targets.launch import Launcher as Launcher
+from tilewright.targets.launch import COUNTERS, WORKSPACE, Hazard, Kernel, Launch, Launcher, Schedule, Values, plain
 
 if TYPE_CHECKING:  # LLVM takes a while to load
     from tilewright.targets.llvm import Backend

@@ -13,7 +13,7 @@ from tilewright.torch._sharding import SHARDED_KINDS
 
 TUNED, UNTUNED, UNSUPPORTED = "tuned", "untuned", "unsupported"
 
-_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # Other subclasses, such as quantised weights, have rules for torch's operators and none for ours.
 _KINDS = (Tensor, Parameter, FakeTensor, FunctionalTensor, *SHARDED_KINDS)
 # Vendor libraries pad such matrices to a large tile, and ours are bound by memory on any chip.
@@ -43,7 +43,7 @@ def _examine(device: torch.device) -> str:
 def _are_readable(tensors: tuple[Tensor | None, ...]) -> bool:
     for each in tensors:
         if each is not None and (
-            type(each) not in _KINDS or each.dtype not in _TYPES or each.layout != torch.strided or each.is_nested
+            type(each) not in _KINDS or each.dtype not in TYPES or each.layout != torch.strided or each.is_nested
         ):
             return False
     return True

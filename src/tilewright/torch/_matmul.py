@@ -1,5 +1,6 @@
 """The product as an operator, and its gradient."""
 
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -8,11 +9,22 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
+from tilewright.arrays.view import View
 from tilewright.products import matmul as products
-from tilewright.torch import _autocast, _sharding, _warm
+from tilewright.runtime.dispatch import run
+from tilewright.torch import _autocast, _sharding
 from tilewright.torch._activations import ACTIVATIONS, TOLD_BY_RESULT, activate, code_of, gradient_before
-from tilewright.torch._choice import math_for, takes_product
-from tilewright.torch._operator import Formula, Operator, apply_saving_first, check_alike, check_tensor, needs_gradient
+from tilewright.torch._choice import TUNED, TYPES, math_for, standing, takes_product
+from tilewright.torch._operator import (
+    PLAIN_KINDS,
+    Formula,
+    Operator,
+    apply_saving_first,
+    check_alike,
+    check_tensor,
+    is_watched,
+    needs_gradient,
+)
 
 
 def matmul(a: Tensor, b: Tensor, *, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
@@ -20,7 +32,7 @@ def matmul(a: Tensor, b: Tensor, *, bias: Tensor | None = None, activation: str 
 
     `activation` is "relu", "gelu", "gelu_tanh", "silu" or "sigmoid".
     """
-    if (result := _warm.product(a, b, bias, activation, False)) is not None:
+    if (result := _plain_product(a, b, bias, activation, False)) is not None:
         return result
     check_tensor(a, "a")
     check_tensor(b, "b")
@@ -32,7 +44,7 @@ def matmul(a: Tensor, b: Tensor, *, bias: Tensor | None = None, activation: str 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
     """What is left to torch reaches it as `linear`, which is all that some kinds of weight implement."""
-    if (result := _warm.product(x, weight, bias, activation, True)) is not None:
+    if (result := _plain_product(x, weight, bias, activation, True)) is not None:
         return result
     check_tensor(x, "input")
     if takes_product(x, weight, bias):
@@ -40,6 +52,36 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | Non
             weight = _autocast.cached_cast(weight, device)  # its transpose is a new tensor each time
         return _product(x, weight.t(), bias, activation)
     return activate(functional.linear(x, weight, bias), activation)
+
+
+class _Linear(products.Matmul):
+    """b is passed as a weight is kept, which spares each call its transpose."""
+
+    def __init__(self, views: dict[str, View], *rest: Any) -> None:
+        if len((weight := views["b"]).shape) > 2:
+            raise ValueError("a weight has at most two axes")
+        super().__init__(views | {"b": replace(weight, shape=weight.shape[::-1], strides=weight.strides[::-1])}, *rest)
+
+
+def _plain_product(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None, is_linear: bool) -> Tensor | None:
+    """For plain tensors that need no gradient. A model that decodes makes hundreds a token, and waits on the host.
+
+    None for a call that has to go the long way, which also says what is wrong with a bad one.
+    """
+    if is_compiling() or type(a) not in PLAIN_KINDS or type(b) not in PLAIN_KINDS:
+        return None
+    if (dtype := a.dtype) is not b.dtype or dtype not in TYPES or standing(a.device) != TUNED:
+        return None
+    if bias is not None and (type(bias) not in PLAIN_KINDS or bias.dtype is not dtype):
+        return None
+    if needs_gradient(a, b, bias) or is_watched() or torch._C._is_any_autocast_enabled():
+        return None
+    arrays = {"a": a, "b": b} if bias is None else {"a": a, "b": b, "bias": bias}
+    try:
+        settings = ((), None, None, activation, math_for(a), None, False, None)
+        return run(_Linear if is_linear else products.Matmul, arrays, (), settings)
+    except (RuntimeError, TypeError, ValueError):
+        return None
 
 
 def _product(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:

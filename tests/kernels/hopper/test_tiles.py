@@ -23,8 +23,8 @@ from support import (
     i32,
     normal,
     on,
+    plan_for,
     poisoned,
-    routine_for,
     small_integers,
     supported_or_skip,
     widened,
@@ -99,7 +99,7 @@ def named(name):
 def test_one_kernel_serves_every_width(backend, monkeypatch, name, dtype, out_type, in_place):
     """Over one wave and several, with a last tile that is moved back, and with rows that TMA cannot store."""
     tile, fill = named(name), lambda shape, dtype, *seed: np.sign(small_integers(shape, f32, *seed)).astype(dtype)
-    widths = tile.widths(routine_for("sm_90", 512, 512, 512, np.dtype(dtype).name, "NT").problem.form)
+    widths = tile.widths(plan_for("sm_90", 512, 512, 512, np.dtype(dtype).name, "NT").problem.form)
     assert len(widths) >= 4
     for turn, width in enumerate(widths if backend.is_gpu else widths[-1:0:-4]):
         monkeypatch.setattr(
@@ -133,7 +133,7 @@ def test_consumers_past_an_edge_sit_their_tiles_out_and_come_back(backend, name)
 def test_a_launch_covers_its_product_with_clusters_that_all_run_at_once(seed):
     chip, draw = GPUS["sm_90"], np.random.default_rng(seed)
     for m, n in np.exp(draw.uniform(4, 9, (8, 2))).astype(int).tolist():
-        problem = routine_for("sm_90", m, 8 * (n // 8), 512, "bf16", "NT").problem
+        problem = plan_for("sm_90", m, 8 * (n // 8), 512, "bf16", "NT").problem
         for tile in (each for each in instances_for(chip) if isinstance(each, Persistent)):
             (launch,), oriented = tile.schedule(problem, chip, 1).launches, tile.oriented(problem)
             told, size = launch.arguments, tile.parts[0] * tile.parts[1]

@@ -17,7 +17,7 @@ from tilewright.bench.operands import Call, Contender
 from tilewright.bench.ours import forced_options
 from tilewright.bench.rig import Rig
 from tilewright.bench.timing import race
-from tilewright.bench.workload import Workload, routine_for
+from tilewright.bench.workload import Workload, plan_for
 from tilewright.planning.options import Options
 from tilewright.products.matmul import matmul, plan
 
@@ -70,7 +70,7 @@ def _beside_torch(case: Case, rig: CudaRig) -> Iterator[Reading]:
     workload, contenders = Workload(case, rig, sets=1), [contender for contender, _ in _FACES.values()]
     for contender in contenders:
         workload.judge(workload.compute(contender))
-    x, launches = workload.sets[0], len(routine_for(case, rig, Options()).schedule.launches)
+    x, launches = workload.sets[0], len(plan_for(case, rig, Options()).schedule.launches)
     peer, *ours = _bursts([partial(torch.mm, x.a, x.b, out=x.out), *(each(x) for each in contenders)], rig.wait)
     for (face, (_, budget)), seconds in zip(_FACES.items(), ours, strict=True):
         note = f"{median(seconds) * 1e6:.1f} µs against {median(peer) * 1e6:.1f}"
@@ -90,7 +90,7 @@ def invariance(rig: Rig, rounds: int) -> Iterator[Reading]:
 
 def _slowdown(case: Case, rig: Rig, rounds: int) -> float:
     both = Options(), Options(batch_invariant=True)
-    if len({routine_for(case, rig, options).choice for options in both}) == 1:
+    if len({plan_for(case, rig, options).choice for options in both}) == 1:
         return 1.0  # the same kernel and launch
     workload = Workload(case, rig)
     usual, invariant = workload.timers(*map(workload.ours, both))

@@ -6,7 +6,7 @@ from itertools import product
 from tilewright.bench.budgets.reading import Reading
 from tilewright.bench.case import Case
 from tilewright.planning.options import Options
-from tilewright.planning.routine import Routine
+from tilewright.runtime.plan import Plan
 from tilewright.targets.launch import Schedule
 from tilewright.targets.target import Target
 
@@ -25,7 +25,7 @@ _COPIED = (
 
 
 def _schedule(case: Case, target: Target) -> Schedule:
-    return Routine(case.problem(target.device), Options(), target).schedule
+    return Plan(case.problem(target.device), Options(), target).schedule
 
 
 def _extra_bytes(case: Case, target: Target) -> int:

@@ -19,7 +19,7 @@ from tilewright.targets.launch import Values
 from tilewright.targets.launcher import code
 from tilewright.targets.launcher.table import IMAGINARY, REAL, VALUE_WORDS
 
-_OBJECTS = {"none": None, "int": int, "float": float, "complex": complex, "ndarray": np.ndarray}
+_OBJECTS = {"none": None, "float": float, "complex": complex, "ndarray": np.ndarray}
 _API = (
     "Py_DecRef", "Py_IncRef", "PyBytes_FromStringAndSize", "PyErr_Occurred", "PyEval_RestoreThread",
     "PyEval_SaveThread", "PyFloat_AsDouble", "PyLong_AsUnsignedLongLongMask", "PyLong_FromLongLong",
@@ -61,7 +61,7 @@ def call(k: Function, known: Value, arguments: Value, _count: Value) -> Value:
         with k.when(is_inexact):
             (value + REAL).store(contents.load())
             (value + IMAGINARY).store((contents + 1).load(where=kind == python.complex))
-        with k.when(~is_array & ~is_inexact & (item != python.none)):
+        with k.when(~is_array & ~is_inexact):
             value.store(_whole(k, python, item))
             (value + REAL).cast(f64).store(k.invoke(python.PyFloat_AsDouble, item, result=f64))
     stream = _whole(k, python, given.stream)
@@ -79,12 +79,9 @@ def call(k: Function, known: Value, arguments: Value, _count: Value) -> Value:
 
 
 def signature(k: Function, known: Value, values: Value) -> Value:
-    """Bytes that tell a tuple's NumPy arrays apart by all but their addresses, and its numbers by their types.
-
-    None if it holds anything else.
-    """
+    """Bytes that tell tuples of plain NumPy arrays apart by all but their addresses; None for any other tuple."""
     python, count = k.row(known + _BYTES, _KNOWN), k.at(values + _HEAD).load()
-    start = k.stack(_MOST_VALUES * (4 + 2 * _MOST_AXES) * WORD)
+    start = k.stack(_MOST_VALUES * (3 + 2 * _MOST_AXES) * WORD)
     end, fits = k.variable(start), k.variable(count <= _MOST_VALUES)
 
     def append(*words: Value) -> None:
@@ -94,10 +91,8 @@ def signature(k: Function, known: Value, values: Value) -> Value:
 
     for number in k.range(0, k.minimum(count, _MOST_VALUES)):
         item = (k.at(values + _TUPLE_ITEMS) + number).load()
-        append(kind := _type_of(k, item))
-        is_number = (kind == python.int) | (kind == python.float) | (kind == python.complex)
-        fits.value &= is_number | (kind == python.ndarray) | (item == python.none)
-        with k.when(kind == python.ndarray):
+        fits.value &= _type_of(k, item) == python.ndarray
+        with k.when(fits.value):
             array = k.row(item + _HEAD, _ARRAY)
             rank, dtype = array.rank.to(i32).to(count.dtype), k.at(array.dtype + _HEAD)
             fits.value &= rank <= _MOST_AXES

@@ -150,7 +150,8 @@ def contents_of(
     station: Station,
     is_brief: bool,
 ) -> Contents:
-    words = {slot: VALUE_WORDS * place for place, slot in enumerate((*slots, WORKSPACE, COUNTERS))}
+    words = {WORKSPACE: VALUE_WORDS * len(slots), COUNTERS: VALUE_WORDS * (len(slots) + 1)}
+    words |= {slot: VALUE_WORDS * place for place, slot in enumerate(slots)}  # a user's kernel may have those names
     borrowed, launches = (schedule.workspace_bytes, schedule.counter_bytes), schedule.launches
     items: list[Any] = [*Header(ctypes.addressof(station), len(slots), *borrowed, is_brief, len(hazards), len(kernels))]
     for read, written, *distances in hazards:

@@ -8,9 +8,9 @@ import numpy as np
 
 from tilewright.arrays.view import CPU
 from tilewright.float_mode import in_ieee_mode
-from tilewright.targets.arguments import Values, packer
 from tilewright.targets.chips import Gpu
-from tilewright.targets.launch import Address, Kernel, Launch, Slot, TensorMap
+from tilewright.targets.launch import Address, Kernel, Launch, Launcher, Slot, TensorMap, Values
+from tilewright.targets.simulator.arguments import packer
 from tilewright.targets.simulator.gpu import SimulatedGpu, address_of
 from tilewright.targets.simulator.hopper import SimulatedHopper
 from tilewright.targets.simulator.hopper.layouts import map_refusal
@@ -18,7 +18,7 @@ from tilewright.targets.simulator.hopper.machine import SimulatedHopperMachine
 from tilewright.targets.simulator.interpreter import Interpreter
 from tilewright.targets.simulator.machine import SimulatedMachine
 from tilewright.targets.simulator.memory import Region, SimulationError
-from tilewright.targets.target import Launcher, Target
+from tilewright.targets.target import Target
 
 _RESIDENT_WORK_ITEMS = 4096  # enough that NumPy's cost for each call no longer matters
 _RESIDENT_SHARED_BYTES = 16 << 20  # so that small workgroups with much shared memory do not fill the host's

@@ -1,11 +1,10 @@
-"""Packing a launch's block of arguments in Python, for the simulator."""
+"""Packing a launch's block of arguments."""
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
 
 from tilewright.builder import Parameter
-from tilewright.targets.launch import Argument, Slot
-from tilewright.targets.launch import Values as Values
+from tilewright.targets.launch import Argument, Slot, Values
 
 
 def packer(

@@ -2,20 +2,20 @@
 
 from tilewright.kernels import roofline
 from tilewright.planning.ranking import Candidate
-from tilewright.planning.routine import Routine
+from tilewright.runtime.plan import Plan
 from tilewright.targets.chips import Cpu
 
 _RUNNERS_UP = 5
 
 
-def explain(routine: Routine) -> str:
-    problem, choice, target = routine.problem, routine.choice, routine.target
+def explain(plan: Plan) -> str:
+    problem, choice, target = plan.problem, plan.choice, plan.target
     if problem is None or choice is None:
         return "The result is empty, so there is nothing to compute."
     layout = "".join("N" if factor.row_major else "T" for factor in (problem.a, problem.b))
     math, memory = roofline(problem, target.chip)
-    schedule = routine.schedule
-    others = [each for each in routine.candidates if each.supported and each.name != choice.name]
+    schedule = plan.schedule
+    others = [each for each in plan.candidates if each.supported and each.name != choice.name]
     width = max(len(each.name) for each in (choice, *others[:_RUNNERS_UP]))
     rows = [f"{c.name:<{width}}  split_k={c.split_k:<3}  {_cost(c)}" for c in (choice, *others[:_RUNNERS_UP])]
     launches = ", ".join(f"{launch.kernel.name} x {launch.groups}" for launch in schedule.launches)

@@ -1,0 +1,141 @@
+"""The one way from a call to its launch. A warm call is a look-up of its signature, and the native launcher."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar, cast
+
+from tilewright.arrays.dtypes import u8
+from tilewright.arrays.libraries import IrregularArrayError, Library, stream_handle
+from tilewright.arrays.view import CPU, Device
+from tilewright.float_mode import in_ieee_mode
+from tilewright.runtime.op import Op
+from tilewright.runtime.operands import Arrays, described, in_parts, read, usable
+from tilewright.targets.launch import Launcher, Values
+
+MAX_SIGNATURES = 4096  # that are kept ready; kernels stay compiled beyond that
+UNREADABLE = (AttributeError, RuntimeError, TypeError)  # what `read` may meet, and a setting that has no hash
+
+_Op = TypeVar("_Op", bound=Op)
+_Kept = TypeVar("_Kept")
+
+ready: dict[Hashable, Any] = {}  # all that is kept by signature. Clearing it only costs time.
+
+
+def remember(key: Hashable, kept: _Kept) -> _Kept:
+    """When there are too many, the older half goes."""
+    if len(ready) >= MAX_SIGNATURES:
+        for old in list(ready)[: MAX_SIGNATURES // 2]:
+            ready.pop(old, None)
+    ready[key] = kept
+    return kept
+
+
+def launcher_of(op: Op) -> Launcher:
+    detour: Launcher = lambda values, stream: op.detour(values, stream)  # noqa: E731, as most are never needed
+    return op.around(op.target.prepare(op.schedule, op.slots, op.hazards, detour))
+
+
+class Prepared:
+    """All that calls with one signature share."""
+
+    def __init__(self, op: Op, library: Library, arrays: Arrays, written: tuple[str, ...]) -> None:
+        like = next(iter(in_parts(arrays).values()))
+        self.op, self.library, self.finish, self.allocators = op, library, op.finish, []
+        for view in op.results.values():
+            is_lacking = op.gives_bytes and view.dtype.bits <= 8 and not library.holds(view.dtype, like)
+            self.allocators.append(library.allocator(replace(view, dtype=u8) if is_lacking else view, like))
+        if op.gives_scalars and not all(view.shape for view in op.results.values()):
+            self.finish = lambda results: op.finish([*map(library.as_result, results)])
+        self.written = [name for name in written if name in arrays]
+        self.current_stream = library.current_stream(op.device)
+        self.launcher: Launcher = lambda values, stream: self.compiled()(values, stream)
+
+    @in_ieee_mode
+    def compiled(self) -> Launcher:
+        self.launcher = launcher_of(self.op)
+        return self.launcher
+
+    def launch(self, arrays: Arrays, values: Values, stream: int, allocators: list[Callable[[], Any]]) -> list[Any]:
+        """The new results, and then the given ones."""
+        library, results = self.library, []
+        for allocate in allocators:
+            results.append(result := allocate())
+            values += (library.address(result),)
+        self.launcher(values, stream)
+        for name in self.written:
+            results.append(result := arrays[name])
+            library.note_write(result)
+        return results
+
+
+def run(kind: type[Op], arrays: Arrays, numbers: Values, settings: tuple[Any, ...], stream: Any = None) -> Any:
+    """Compute `kind(views, encodings, *settings)` on these arrays. The settings say all that matters of the numbers."""
+    try:
+        signature, addresses = read((*arrays.values(),))
+        prepared = ready.get((kind, settings, signature, *arrays))
+    except UNREADABLE:
+        prepared = None
+    if prepared is None or stream is not None:
+        return _run_with_care(kind, arrays, numbers, settings, stream)
+    return prepared.finish(prepared.launch(arrays, addresses + numbers, prepared.current_stream(), prepared.allocators))
+
+
+def _run_with_care(kind: type[Op], given: Arrays, numbers: Values, settings: tuple[Any, ...], stream: Any) -> Any:
+    """For a new signature, a stream that the caller names, and arrays that must be borrowed or copied."""
+    prepared, arrays, addresses = find(kind, given, settings, stream)
+    library, device, allocators = prepared.library, prepared.op.device, prepared.allocators
+    handle = prepared.current_stream() if stream is None else stream_for(stream, device)
+    if stream is not None:
+        allocators = [partial(library.allocate_on, handle, device, each) for each in allocators]
+    results = prepared.launch(arrays, addresses + numbers, handle, allocators)[: len(allocators)]
+    if stream is not None:
+        library.keep_for(stream, device, [*in_parts(arrays).values()])
+    if library.is_lent:  # the lender cannot tell when we are done with its memory, so we are done when we return
+        prepared.op.target.synchronize(handle)
+        results = [loan.array for loan in results]
+    for name in prepared.written:
+        results.append(given[name])
+        if not library.is_lent and arrays[name] is not given[name]:
+            given[name][...] = arrays[name]
+    return prepared.finish(results)
+
+
+def find(
+    kind: type[Op], given: Arrays, settings: tuple[Any, ...], stream: Any, *, copies: bool = False
+) -> tuple[Prepared, Arrays, Values]:
+    """What runs a call, the arrays that it runs on, and their addresses."""
+    library, arrays = usable(given, written := kind.written(settings), stream, copies=copies)
+    try:
+        signature, addresses = read((*arrays.values(),))
+        prepared = ready.get(key := (kind, settings, signature, *arrays))
+    except UNREADABLE:
+        _prepare(kind, library, arrays, settings, written)  # which says what is wrong, and with what
+        raise
+    try:
+        return prepared or remember(key, _prepare(kind, library, arrays, settings, written)), arrays, addresses
+    except IrregularArrayError:
+        if copies or not kind.takes_copies:
+            raise
+    return find(kind, given, settings, stream, copies=True)
+
+
+@in_ieee_mode
+def _prepare(
+    kind: type[Op], library: Library, arrays: Arrays, settings: tuple[Any, ...], written: tuple[str, ...]
+) -> Prepared:
+    return Prepared(kind(*described(library, arrays), *settings), library, arrays, written)
+
+
+def describe(kind: type[_Op], given: Arrays, settings: tuple[Any, ...], stream: Any = None) -> _Op:
+    """The `Op` of a call, with nothing compiled."""
+    return cast(_Op, find(kind, given, settings, stream)[0].op)
+
+
+def stream_for(stream: Any, device: Device) -> int:
+    """The handle of a stream that the caller names."""
+    if device == CPU:
+        raise ValueError("stream is for arrays on a GPU, and these are on the CPU: leave it out")
+    return stream_handle(stream)

@@ -1,0 +1,125 @@
+"""A call's arrays, by their names: what tells one signature from another, and what an `Op` gets to see of them."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import copy
+from dataclasses import fields
+from numbers import Complex, Real
+from operator import attrgetter
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilewright.arrays.libraries import (
+    LIBRARY_OF_TYPE,
+    DLPack,
+    IrregularArrayError,
+    Library,
+    common_library,
+    library_of,
+    stream_handle,
+)
+from tilewright.arrays.scaled import Encoding, ScaledArray
+from tilewright.arrays.view import View
+from tilewright.process import delaying_forks
+from tilewright.targets.launch import Values
+
+Arrays: TypeAlias = Mapping[str, Any]
+
+# Each other field of a quantised array is one of its arrays, or None. The first goes by the operand's own name.
+_PARTS = [field.name for field in fields(ScaledArray) if field.name != "encoding"]
+_parts_of = attrgetter(*_PARTS)
+
+
+@delaying_forks()
+def _of_plain_numpy(arrays: Values) -> bytes | None:
+    """The native function takes this one's place in the first call, since LLVM takes a while to load."""
+    from tilewright.targets.launcher.builtin import builtins
+
+    globals()["_of_plain_numpy"] = native = builtins().signature
+    return native(arrays)
+
+
+def read(arrays: Values) -> tuple[object, Values]:
+    """Their signature and their addresses. It raises whatever it meets, for an array that needs a closer look."""
+    if (packed := _of_plain_numpy(arrays)) is not None:
+        return packed, arrays
+    signature: Values = ()
+    addresses: Values = ()
+    for array in arrays:
+        if library := LIBRARY_OF_TYPE.get(type(array)):
+            signature += (type(array), library.signature(array), (address := library.address(array)) & 15)
+            addresses += (address,)
+        elif array is None:
+            signature += (None,)
+        else:
+            of_parts, more = read(_parts_of(array))
+            signature, addresses = (*signature, type(array), array.encoding, of_parts), addresses + more
+    return signature, addresses
+
+
+def _named_parts(name: str, array: ScaledArray) -> Iterator[tuple[str, str, Any]]:
+    for field, part in zip(_PARTS, _parts_of(array), strict=True):
+        if part is not None:
+            yield field, name if field == _PARTS[0] else f"{name}.{field}", part
+
+
+def in_parts(arrays: Arrays) -> Arrays:
+    """In the order of their addresses."""
+    parts: dict[str, Any] = {}
+    for name, array in arrays.items():
+        if isinstance(array, ScaledArray):
+            parts |= {its_name: part for _, its_name, part in _named_parts(name, array)}
+        else:
+            parts[name] = array
+    return parts
+
+
+def described(library: Library, arrays: Arrays) -> tuple[dict[str, View], dict[str, Encoding]]:
+    views = {name: library.view(part, name) for name, part in in_parts(arrays).items()}
+    return views, {name: array.encoding for name, array in arrays.items() if isinstance(array, ScaledArray)}
+
+
+def usable(arrays: Arrays, written: Iterable[str], stream: Any, *, copies: bool) -> tuple[Library, Arrays]:
+    """As their library's methods take them: loans of DLPack's, and with `copies` regular copies of irregular ones."""
+    library = common_library(in_parts(arrays))
+
+    def regular(array: Any, name: str) -> Any:
+        try:
+            library.view(array, name)
+        except IrregularArrayError as error:
+            if name in written and error.footprint:  # which the copy would hide
+                error.footprint.check_as_result(name)
+            if stream is not None:  # the copy would be made on the current one
+                raise
+            return library.regular_copy(array)
+        return array
+
+    if isinstance(library, DLPack):
+        handle, borrow = 0 if stream is None else stream_handle(stream), library.borrow
+        return library, _converted(arrays, lambda array, name: borrow(array, handle, name, writes=name in written))
+    return library, _converted(arrays, regular) if copies else arrays
+
+
+def _converted(arrays: Arrays, convert: Callable[[Any, str], Any]) -> Arrays:
+    def one(name: str, array: Any) -> Any:
+        if not isinstance(array, ScaledArray):
+            return convert(array, name)
+        vars(new := copy(array)).update(
+            {field: convert(x, its_name) for field, its_name, x in _named_parts(name, array)}
+        )
+        return new
+
+    return {name: one(name, array) for name, array in arrays.items()}
+
+
+def as_number(given: Any) -> complex | None:
+    """The value of a number, or of an array without dimensions in host memory; None for anything else."""
+    if type(given) in LIBRARY_OF_TYPE and getattr(given, "ndim", None):  # the usual case; the rest is slow
+        return None
+    on_host = type(given) is np.ndarray or (getattr(given, "is_cpu", False) and not given.requires_grad)
+    is_single = on_host and given.ndim == 0 and not library_of(given, "a scalar").loss_in_reading(given)
+    if isinstance(given, np.generic) or is_single:
+        given = given.item()
+    if not isinstance(given, Complex):
+        return None
+    return float(given.real) if isinstance(given, Real) or not given.imag else complex(given)
