@@ -7,7 +7,7 @@ import inspect
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import numpy as np
 
@@ -58,7 +58,7 @@ class Fused:
 
     def _program_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
         if (args or kwargs) and (call := self._translated(args, kwargs)):
-            self._latest = dispatch.describe(Program, call[0], call[2])
+            self._latest = cast(Program, dispatch.find(Program, call[0], call[2], None)[0].op)
         if self._latest is None:
             raise ValueError("the kernels depend on the arguments: pass them, or call the function first")
         return self._latest

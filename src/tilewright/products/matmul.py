@@ -132,11 +132,11 @@ def matmul(
 
 
 class _Planned(Matmul):
-    """Its first setting is the factors that it was planned for."""
+    """Its first setting is the factors that it was planned for, and the choice, which a tuning file may change."""
 
     def __init__(self, views: Any, encodings: Any, planned: tuple[str, ...], *settings: Any) -> None:
         super().__init__(views, encodings, *settings)
-        for name, was, now in zip("ab", planned, _factors(self), strict=True):
+        for name, was, now in zip("ab", planned[:2], _factors(self), strict=True):
             if was != now:
                 raise ValueError(f"this plan is for {name} as {was}, not {now}: make another, or use tw.matmul")
 
@@ -154,7 +154,7 @@ class MatmulPlan:
 
     def __init__(self, a: Any, b: Any, **options: Any) -> None:
         op, self._terms, (target, _, *others) = _describe(a, b, **options)
-        self._plan, self._stream, self._factors = op.plan, options.get("stream"), _factors(op)
+        self._plan, self._stream, self._factors = op.plan, options.get("stream"), (*_factors(op), repr(op.plan.choice))
         self._options = (target, op.request.out.dtype.plain, *others)
         self._launcher = dispatch.launcher_of(op)  # which compiles the kernel, and keeps it loaded
 

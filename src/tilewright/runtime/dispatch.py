@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from tilewright.arrays.dtypes import u8
 from tilewright.arrays.libraries import IrregularArrayError, Library, stream_handle
@@ -112,7 +112,7 @@ def find(
         signature, addresses = read((*arrays.values(),))
         prepared = ready.get(key := (kind, settings, signature, *arrays))
     except UNREADABLE:
-        _prepare(kind, library, arrays, settings, written)  # which says what is wrong, and with what
+        describe(kind, given, settings, stream)  # which says what is wrong, and with what
         raise
     try:
         return prepared or remember(key, _prepare(kind, library, arrays, settings, written)), arrays, addresses
@@ -129,9 +129,10 @@ def _prepare(
     return Prepared(kind(*described(library, arrays), *settings), library, arrays, written)
 
 
+@in_ieee_mode
 def describe(kind: type[_Op], given: Arrays, settings: tuple[Any, ...], stream: Any = None) -> _Op:
-    """The `Op` of a call, with nothing compiled."""
-    return cast(_Op, find(kind, given, settings, stream)[0].op)
+    """The `Op` of a call, made afresh, with nothing compiled."""
+    return kind(*described(*usable(given, kind.written(settings), stream, copies=kind.takes_copies)), *settings)
 
 
 def stream_for(stream: Any, device: Device) -> int:
