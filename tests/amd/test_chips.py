@@ -95,8 +95,8 @@ def test_int8_on_plain_multiplications_is_exact_past_the_range_of_f32():
 
 
 def corners(k, chiplets):
-    work = SplitKScheduler(k, 128, 128, chiplets)
-    (k.pointer("out", i32, writable=True) + 3 * k.group).store(k.vector([work.part, work.row, work.column]))
+    work = SplitKScheduler(k, (128, 128), chiplets)
+    (k.pointer("out", i32, writable=True) + 3 * k.group).store(k.vector([work.part, *work.corner]))
 
 
 def assigned(m, n, parts, chiplets):
