@@ -3,9 +3,9 @@
 import math
 import random
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from tilewright.arrays.dtypes import DType
-from tilewright.bench.case import LAYOUTS, Case
+from tilewright.bench.case import Case
 from tilewright.integers import round_up
 
 Sizes = tuple[int, int, int, int]  # m, n, k and the batch
@@ -22,9 +22,9 @@ class Dice(random.Random):
         return self.size(low, high, min(self.choice((8, 64, 64, 128, 256)), low))
 
 
-def _gpu_sizes(kind: str, dice: Dice) -> Sizes:
+def _gpu_sizes(shape: str, dice: Dice) -> Sizes:
     size, width = dice.size, dice.width
-    match kind:
+    match shape:
         case "large":
             return width(2048, 8192), width(2048, 12288), width(1024, 8192), 1
         case "medium":
@@ -45,18 +45,16 @@ def _gpu_sizes(kind: str, dice: Dice) -> Sizes:
             return size(8, 512, 8), size(8, 1024, 8), width(4096, 131072), 1
         case "gram":
             return width(128, 1024), width(128, 1024), width(4096, 65536), 1
-        case "low_rank":
-            return size(8, 128, 8), width(1024, 8192), width(4096, 16384), 1
         case "wide":
-            return size(16, 2048, 8), width(128, 4096), width(128, 4096), 1
+            return size(16, 4096, 8), width(128, 4096), width(128, 4096), 1
         case "unaligned":
             return size(64, 4096), size(64, 8192), size(64, 4096), 1
-    return _tiny_sizes(dice, elements=1 << 25)
+    raise ValueError(shape)
 
 
-def _cpu_sizes(kind: str, dice: Dice) -> Sizes:
+def _cpu_sizes(shape: str, dice: Dice) -> Sizes:
     size = dice.size
-    match kind:
+    match shape:
         case "large":
             return size(256, 2048), size(256, 2048), size(256, 2048), 1
         case "small":
@@ -74,30 +72,43 @@ def _tiny_sizes(dice: Dice, elements: int) -> Sizes:
     return m, n, k, elements // (m * k + k * n + m * n)
 
 
-_DEEP_KINDS = ("deep_k", "gram", "low_rank")
-_LAYER_KINDS = ("large", "medium", "medium", "tall", "prefill", "decode")
-GPU_KINDS = (*_LAYER_KINDS, "small", "attention", *_DEEP_KINDS, "unaligned", "wide", "tiny")
-CPU_KINDS = ("large", "small", "skinny", "skinny", "deep_k", "tiny")
-_LAYOUTS = {**dict.fromkeys(("decode", "medium", "tall", "prefill"), ("NT", "NT", "NN")), "low_rank": ("TN",)}
+class Kind(NamedTuple):
+    """What a problem is drawn from. Few types and layouts keep the kernels to compile few."""
+
+    shapes: tuple[str, ...]
+    forms: tuple[str, ...] = ("bf16 NT", "bf16 NT", "bf16 NN", "bf16 TN")
+    ops: tuple[str, ...] = ("matmul",)
 
 
-def draw(on_gpu: bool, seed: int, count: int, dtypes: Sequence[DType] = (), kinds: Sequence[str] = ()) -> list[Case]:
-    """Each kind of problem has the types that are usual for it, unless `dtypes` are given to draw from."""
-    known = GPU_KINDS if on_gpu else CPU_KINDS
-    if unknown := [kind for kind in kinds if kind not in known]:
-        raise ValueError(f"unknown kind '{unknown[0]}': use one of {', '.join(dict.fromkeys(known))}")
-    dice, kinds, cases = Dice(seed), kinds or known, []
+PORTABLE = "portable"  # a kind on which only the tiled family competes, as on GPUs other than Hopper
+GPU_KINDS = {
+    "large": Kind(("large",)),
+    "medium": Kind(("medium", "medium", "tall", "prefill"), ("bf16 NT", "bf16 NT", "bf16 NN")),
+    "small": Kind(("small", "small", "attention")),
+    "decode": Kind(("decode",), ("bf16 NT", "bf16 NT", "bf16 NN")),
+    "deep_k": Kind(("deep_k", "deep_k", "gram")),
+    "unaligned": Kind(("unaligned",), ("bf16 NT", "bf16 NN")),
+    "f32": Kind(("wide", "wide", "deep_k"), ("f32 NN", "f32 NT")),
+    "f64_complex": Kind(("wide",), ("f64 NN", "f64 NN", "c64 NN", "c128 NN")),
+    "8_bit": Kind(("large", "medium", "decode", "decode"), ("e4m3 NT", "e4m3 NT", "i8 NT")),
+    "fused": Kind(("medium", "tall", "decode"), ("bf16 NT",), ("bias_gelu", "swiglu")),
+    PORTABLE: Kind(("medium", "small", "decode", "deep_k", "attention"), ("bf16 NT", "bf16 NN", "f32 NN")),
+}
+_CPU_FORMS = tuple(f"{dtype} {layout}" for dtype in ("f32", "f64", "bf16") for layout in ("NN", "NT", "TN"))
+CPU_KINDS = {shape: Kind((shape,), _CPU_FORMS) for shape in ("large", "small", "skinny", "deep_k", "tiny")}
+
+
+def draw(on_gpu: bool, seed: int, count: int, kinds: Sequence[str] = ()) -> list[Case]:
+    """The kinds take turns, so a survey that stops early still has them all."""
+    known, sizes = (GPU_KINDS, _gpu_sizes) if on_gpu else (CPU_KINDS, _cpu_sizes)
+    if unknown := [name for name in kinds if name not in known]:
+        raise ValueError(f"unknown kind '{unknown[0]}': use one of {', '.join(known)}")
+    dice, names, cases = Dice(seed), list(kinds or known), []
     for number in range(count):
-        kind = kinds[number % len(kinds)]
-        sizes = _gpu_sizes(kind, dice) if on_gpu else _cpu_sizes(kind, dice)
-        if on_gpu:
-            dtype = dice.choice({"tiny": ("bf16", "f32", "f64"), "wide": ("f32", "f64")}.get(kind, ("bf16",)))
-        else:
-            dtype = dice.choice(("f32", "f32", "f64", "bf16"))
-        layouts = _LAYOUTS.get(kind, ("NN", "NT", *LAYOUTS))
-        if dtypes:
-            dtype = (given := dice.choice(dtypes)).name
-            if on_gpu and given.size == 1 and kind not in ("unaligned", "tiny"):  # as 8-bit matrix units want them
-                sizes, layouts = (sizes[0], round_up(sizes[1], 16), round_up(sizes[2], 16), sizes[3]), ("NT",)
-        cases.append(Case(*sizes, dtype, dice.choice(layouts), group=kind))
+        name = names[number % len(names)]
+        shape, form, op = map(dice.choice, known[name])
+        m, n, k, batch = sizes(shape, dice)
+        if name == "8_bit":  # as TMA wants them
+            n, k = round_up(n, 16), round_up(k, 16)
+        cases.append(Case(m, n, k, batch, *form.split(), op=op, group=name))
     return cases

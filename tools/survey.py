@@ -1,9 +1,12 @@
-"""Time every instance on problems drawn at random, and say how near the model's picks come to the best.
+"""Time the model's pick and its rivals on problems drawn at random, and say how much time the picks lose.
 
-    python tools/survey.py --seed 1 --count 40 --out survey.jsonl
+    python tools/survey.py --suite --count 450 --seconds 260 --out survey.jsonl
 
-Results are not checked, and GPU times are short bursts from a cold L2: they rank instances, and are no benchmark.
-With --sustained, the first few instances of each problem also run long enough to meet the card's power limit.
+On a GPU it needs the `cuda` extra and a CUDA build of torch. Results are not checked, and GPU times are short bursts
+from a cold L2: they rank instances, and are no benchmark. The best few of long products also run at the power limit.
+
+A survey has a line of JSON for the device, and then one for each problem, with microseconds by instance and split.
+A split is the number of slices of K. "12/4" is 12 slices in clusters of 4, and "12/c" has a cooperative fix-up.
 """
 
 import json
@@ -11,103 +14,124 @@ import multiprocessing
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
-from math import ceil
+from math import ceil, inf
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import typer
-from shapes import draw
+from shapes import PORTABLE, draw
 
-from tilewright.arrays.dtypes import as_dtype
 from tilewright.bench import suites
 from tilewright.bench.case import Case
 from tilewright.bench.devices import default_target, open_rig
 from tilewright.bench.workload import Workload
 from tilewright.kernels import instances_for
-from tilewright.kernels.gpu.scheduler import MOST_COOPERATING, Grid
+from tilewright.kernels.gpu.hopper.sliced import Sliced
+from tilewright.kernels.gpu.scheduler import Grid
 from tilewright.planning.options import Options
-from tilewright.runtime.plan import Plan
+from tilewright.planning.ranking import rank
 from tilewright.targets import running_target
 from tilewright.targets.host.threads import allowed_cores
 from tilewright.targets.launch import Schedule
 from tilewright.targets.target import Target
 
-_SLOTS = ("a", "b", "out")
-_BURST_SECONDS, _WARMING_SECONDS, _BLOCK_SECONDS = 250e-6, 0.025, 0.045
+FORMAT = 1
+PROBLEM_FIELDS = ("m", "n", "k", "batch", "dtype", "layout", "op", "group")
+_SLOTS = ("a", "b", "out", "c", "bias")  # a dual GEMM's second b goes as c
+_SLACK, _MOST_TRIALS = 1.6, 40  # rivals are estimated within this factor of the pick
+_VARIETY = 0.025  # each further split of an instance counts as this much slower, so that more instances get a trial
+_BURST_SECONDS, _MOST_CALLS = 250e-6, 24
+_WARMING_SECONDS, _BLOCK_SECONDS = 0.015, 0.03  # the clock takes some tens of milliseconds to follow the load
+_LONG_SECONDS, _NEAR, _MOST_SUSTAINED = 20e-6, 1.12, 5
+_SUSTAINED_SHARE = 0.45  # of the time spent on drawn problems
+
+Call = Callable[[int], object]  # takes a stream
 
 
 class Trial(NamedTuple):
     instance: str
-    splits: int
-    peers: int | None  # the size of the teams, where it is not the model's; 0 for teams of one that wait
+    split: str
+    estimate: float
+    schedule: Schedule
 
 
-def in_teams_of(peers: int | None) -> AbstractContextManager[object]:
+@contextmanager
+def forcing(split: str) -> Iterator[int]:
+    """It yields the number of slices, and keeps the model from choosing how they are added up."""
+    slices, _, cluster = split.partition("/")
+    size = int(cluster) if cluster.isdigit() else 1
+
     def only(grid: Grid) -> list[Grid]:
-        return [
-            replace(
-                grid, cluster_splits=peers or 1, global_splits=grid.splits // (peers or 1), is_cooperative=peers == 0
-            )
-        ]
+        return [replace(grid, cluster_splits=size, global_splits=grid.splits // size, is_cooperative=cluster == "c")]
 
-    return patch.object(Grid, "regroupings", only) if peers is not None else nullcontext()
+    with patch.object(Grid, "regroupings", only if cluster else Grid.regroupings):
+        yield int(slices)
 
 
-def trials(case: Case, target: Target, math: str, slack: float, variants: int) -> Iterator[tuple[Trial, Schedule]]:
-    """The model's pick first. Instances within `slack` of it by the model follow, each in its best `variants`."""
-    plan = Plan(case.request(target.device).problem, Options(math), target)
-    problem, chip, pick = plan.problem, target.chip, plan.choice
-    by_name = {each.name: each for each in instances_for(chip)}
-    for candidate in dict.fromkeys((pick, *plan.candidates)):
-        if not candidate.supported or candidate.seconds > slack * pick.seconds:
-            continue
-        instance, others = by_name[candidate.name], []
-        for splits in instance.split_choices(problem, chip):
-            teams = [size for size in (1, 2, 3, 4, 6, 8) if splits % size == 0] + [0] * (2 < splits <= MOST_COOPERATING)
-            for peers in teams if "sliced" in instance.name else [None]:
-                with in_teams_of(peers):
-                    others.append((instance.seconds(problem, chip, splits), Trial(instance.name, splits, peers)))
-        others = [trial for seconds, trial in sorted(others) if candidate.seconds < seconds < slack * pick.seconds]
-        for trial in (Trial(instance.name, candidate.split_k, None), *others[: variants - 1]):
-            with in_teams_of(trial.peers):
-                schedule = instance.schedule(problem, chip, trial.splits)
-            yield trial, schedule
+def _splits(instance: Any, problem: Any, chip: Any) -> Iterator[str]:
+    for slices in instance.split_choices(problem, chip):
+        if slices > 1 and isinstance(instance, Sliced):
+            grids = instance._grid(problem, chip, slices).regroupings()
+            yield from (f"{slices}/{'c' if grid.is_cooperative else grid.cluster_splits}" for grid in grids)
+        else:
+            yield str(slices)
 
 
-def _listed(target: str, math: str, slack: float, variants: int, case: Case) -> list[tuple[Trial, Schedule]]:
-    return list(trials(case, running_target(target), math, slack, variants))
+def trials(case: Case, target: Target) -> list[Trial]:
+    """The model's pick comes first."""
+    problem, chip = case.problem(target.device).normalised("default"), target.chip
+    instances, family = {each.name: each for each in instances_for(chip)}, "tiled" * (case.group == PORTABLE)
+    names = [each.name for each in rank(problem, chip, Options()) if each.supported and each.name.startswith(family)]
+
+    def estimate(name: str, split: str) -> float:
+        with forcing(split) as slices:
+            return instances[name].seconds(problem, chip, slices)
+
+    def trial(name: str, split: str, seconds: float) -> Trial:
+        with forcing(split) as slices:
+            return Trial(name, split, seconds, instances[name].schedule(problem, chip, slices))
+
+    found = []
+    for name in names:
+        splits = sorted((estimate(name, split), split) for split in _splits(instances[name], problem, chip))
+        found += [(time * (1 + _VARIETY * place), name, split, time) for place, (time, split) in enumerate(splits)]
+    pick, *others = found
+    rivals = sorted(each for each in others if each[-1] < _SLACK * pick[-1])
+    return [trial(*each[1:]) for each in (pick, *rivals[: _MOST_TRIALS - 1])]
+
+
+def _trials_on(target: str, case: Case) -> list[Trial]:
+    return trials(case, running_target(target))
 
 
 def _compile(target: str, schedule: Schedule) -> None:
     running_target(target).prepare(schedule, _SLOTS)
 
 
-def _time_on_cpu(call: Callable[[int], object]) -> Callable[[], float]:
-    def measure() -> float:
+def _medians(timers: Sequence[Callable[[], float]], warm: bool) -> list[float]:
+    """An H100's clock dips by a tenth about once a second, so each has three turns, in orders that share no rhythm."""
+    times: list[list[float]] = [[] for _ in timers]
+    for turn in range(3 + warm):
+        for index in Random(turn).sample(range(len(timers)), len(timers)):
+            times[index].append(timers[index]())
+    return [statistics.median(each[warm:]) for each in times]
+
+
+def _time_on_cpu(call: Call) -> float:
+    start, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < 0.004 or not count:
         call(0)
-        start, count = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < 0.004 or not count:
-            call(0)
-            count += 1
-        return elapsed / count
-
-    return measure
+        count += 1
+    return elapsed / count
 
 
-@cache
-def _cache_filler() -> Any:
-    import torch
-
-    return torch.zeros(24 << 20, device="cuda")
-
-
-def _captured(calls: list[Callable[[int], object]], count: int) -> tuple[Any, int]:
+def _graph_timer(calls: list[Call], count: int, replays: int, before: Callable[[Any], object]) -> Callable[[], float]:
     import torch
 
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream().cuda_stream
@@ -115,121 +139,107 @@ def _captured(calls: list[Callable[[int], object]], count: int) -> tuple[Any, in
     for number in range(count):
         calls[number % len(calls)](stream)
     graph.capture_end()
-    return graph, count
-
-
-def _time_on_gpu(calls: list[Callable[[int], object]], estimate: float) -> Callable[[], float]:
-    import torch
-
-    graph, count = _captured(calls, max(round(_BURST_SECONDS / estimate), 2))
 
     def measure() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        _cache_filler().sum()
+        before(graph)
         start.record()
-        graph.replay()
+        for _ in range(replays):
+            graph.replay()
         end.record()
         end.synchronize()
-        return start.elapsed_time(end) / 1e3 / count
+        return start.elapsed_time(end) / 1e3 / (replays * count)
 
     return measure
 
 
-def _time_sustained(calls: list[Callable[[int], object]], estimate: float) -> float:
-    """The clock takes some tens of milliseconds to follow the load."""
+@cache
+def _larger_than_l2() -> Any:
     import torch
 
-    graph, count = _captured(calls, len(calls) * ceil(_BURST_SECONDS / estimate / len(calls)))
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for seconds, event in ((_WARMING_SECONDS, start), (_BLOCK_SECONDS, end)):
-        for _ in range(replays := ceil(seconds / estimate / count)):
-            graph.replay()
-        event.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3 / (replays * count)
+    return torch.zeros(48 << 20, device="cuda")
 
 
-def _times_sustained(contenders: list[list[Callable[[int], object]]], estimate: float) -> list[float]:
-    """The clock dips by a tenth about once a second, so each has three turns, in orders that share no rhythm."""
-    times: list[list[float]] = [[] for _ in contenders]
-    for turn in range(3):
-        for index in Random(turn).sample(range(len(contenders)), len(contenders)):
-            times[index].append(_time_sustained(contenders[index], estimate))
-    return list(map(statistics.median, times))
+def _burst_timer(calls: list[Call], seconds: float) -> Callable[[], float]:
+    count = min(max(round(_BURST_SECONDS / seconds), 2), _MOST_CALLS)
+    return _graph_timer(calls, count, 1, lambda _: _larger_than_l2().sum())
 
 
-def survey(case: Case, rig: Any, math: str, listed: list[tuple[Trial, Schedule]], sustained: int) -> dict[str, Any]:
-    workload = Workload(case, rig, math)
-    on_gpu, sets = rig.target.device.kind == "cuda", workload.sets
-    address = (lambda array: array.data_ptr()) if on_gpu else (lambda array: array.ctypes.data)
-    values = [(address(x.a), address(x.b), address(x.out)) for x in sets]
-    launchers = [rig.target.prepare(schedule, _SLOTS) for _, schedule in listed]
-    contenders = [[partial(launcher, each) for each in values[:128]] for launcher in launchers]
-    if on_gpu:
-        peer_name, contender = next(iter(workload.peers()[0].items()))
-        calls = map(contender, sets[:128])
-        peer = [lambda stream, call=call: call() for call in calls]
-        peer[0](0)
-        contenders.append(peer)
-    estimate = Plan(case.request(rig.target.device).problem, Options(math), rig.target).choice.seconds
-    timers = [_time_on_gpu(calls, estimate) if on_gpu else _time_on_cpu(calls[0]) for calls in contenders]
-    rounds = [[timer() for timer in timers] for _ in range(4)][1:]
-    seconds = [statistics.median(each) for each in zip(*rounds, strict=True)]
-    return {
-        "case": asdict(case),
-        "math": math,
-        "bandwidth": getattr(rig.target.chip, "bandwidth", None),
-        "peer": seconds[-1] if on_gpu else None,
-        "peer_name": peer_name if on_gpu else None,
-        "trials": [(*trial, each) for (trial, _), each in zip(listed, seconds, strict=False)],
-        "sustained": _times_sustained(contenders[: min(sustained * on_gpu, len(listed))], estimate),
-    }
+def _sustained_timer(calls: list[Call], seconds: float) -> Callable[[], float]:
+    count = len(calls) * ceil(1e-3 / seconds / len(calls))
+    warming, replays = (ceil(span / seconds / count) for span in (_WARMING_SECONDS, _BLOCK_SECONDS))
+    return _graph_timer(calls, count, replays, lambda graph: [graph.replay() for _ in range(warming)])
+
+
+def measure(case: Case, rig: Any, listed: list[Trial], sustain: bool) -> dict[str, Any]:
+    """A problem's line. Only those of the suite have an origin."""
+    on_gpu = rig.target.device.kind == "cuda"
+    sets = Workload(case, rig, sets=min(rig.set_count(case.traffic), _MOST_CALLS)).sets
+
+    def addresses(x: Any) -> tuple[int, ...]:
+        arrays = (x.a, x.b, x.out, x.up, x.bias)
+        return tuple(0 if each is None else each.data_ptr() if on_gpu else each.ctypes.data for each in arrays)
+
+    def table(indices: Sequence[int], times: list[float]) -> dict[str, dict[str, float]]:
+        found: dict[str, dict[str, float]] = {}
+        for index, seconds in zip(indices, times, strict=True):
+            found.setdefault(listed[index].instance, {})[listed[index].split] = float(f"{seconds * 1e6:.4g}")
+        return found
+
+    arguments, launchers = list(map(addresses, sets)), [rig.target.prepare(each.schedule, _SLOTS) for each in listed]
+    calls = [[partial(launcher, each) for each in arguments] for launcher in launchers]
+    timers = [_burst_timer(each, listed[0].estimate) if on_gpu else partial(_time_on_cpu, each[0]) for each in calls]
+    bursts, everyone = _medians(timers, warm=True), range(len(listed))
+    line = {"problem": [getattr(case, name) for name in PROBLEM_FIELDS], "suite": bool(case.origin)}
+    line["burst"], best = table(everyone, bursts), min(bursts)
+    # The estimates count energy, and so add what bursts cannot show.
+    likely = sorted(everyone, key=lambda index: bursts[index] * listed[index].estimate)
+    near = [0, *(index for index in likely if index and bursts[index] < _NEAR * best)][:_MOST_SUSTAINED]
+    if on_gpu and sustain and case.group != PORTABLE and best > _LONG_SECONDS and len(near) > 1:
+        line["sustained"] = table(near, _medians([_sustained_timer(calls[each], best) for each in near], warm=False))
+    return line
 
 
 def main(
     seed: int = 0,
     count: int = 40,
-    group: list[str] = typer.Option([], help="Also take this group of the full suite."),  # noqa: B008
-    dtype: list[str] = typer.Option([], help="A type to draw from; may be repeated."),  # noqa: B008
     kind: list[str] = typer.Option([], help="A kind of problem in shapes.py; may be repeated."),  # noqa: B008
-    math: str = "default",
-    slack: float = float("inf"),
-    variants: int = 1,
-    sustained: int = 0,
-    limit: float = typer.Option(float("inf"), help="Stop after this many seconds of timing."),
+    suite: bool = typer.Option(False, help="Start with the full suite, as a test set that no fit sees."),
+    seconds: float = typer.Option(inf, help="Start no problem after this long."),
     out: Path | None = None,
 ) -> None:
-    name = default_target()
+    name, deadline = default_target(), time.monotonic() + seconds
     try:
-        cases = draw(name == "cuda", seed, count, [as_dtype(each, "--dtype") for each in dtype], kind)
+        cases = draw(name == "cuda", seed, count, kind)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
-    rig = open_rig(name)
-    if reasons := {rig.lacks(case.element) for case in cases} - {None}:
-        raise typer.BadParameter("; ".join(reasons))
-    if group:
-        cases[:0] = [
-            each for each in suites.load("full", running_target(name).device, group) if not each.is_interaction
-        ]
+    if suite:
+        cases[:0] = [each for each in suites.load("full", running_target(name).device) if not each.is_interaction]
     with multiprocessing.get_context("spawn").Pool(len(allowed_cores())) as pool:
-        listings = pool.map(partial(_listed, name, math, slack, variants), cases)
-        schedules = {tuple(each.kernel for each in s.launches): s for listed in listings for _, s in listed}
-        pool.map(partial(_compile, name), schedules.values(), 1)
-    shares, deadline = [], time.monotonic() + limit
+        listings = pool.map(partial(_trials_on, name), cases, 4)
+        schedules = {tuple(each.kernel for each in x.schedule.launches): x.schedule for y in listings for x in y}
+        compiling = pool.map_async(partial(_compile, name), schedules.values(), 1)
+        rig = open_rig(name)
+        compiling.get()
     if name == "cuda":
         import torch
 
         torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
+    losses, credit = [], 0.0
     with open(out or os.devnull, "w") as file:
+        write = partial(print, file=file, flush=True)
+        write(json.dumps({"format": FORMAT, **rig.describe(), "bandwidth": getattr(rig.target.chip, "bandwidth", 0)}))
         for case, listed in zip(cases, listings, strict=True):
-            if time.monotonic() > deadline:
+            if (start := time.monotonic()) > deadline:
                 break
-            row = survey(case, rig, math, listed, sustained)
-            print(json.dumps(row), file=file, flush=True)
-            pick, best = row["trials"][0], min(row["trials"], key=lambda trial: trial[-1])
-            shares.append(best[-1] / pick[-1])
-            print(f"{case!s:36}{shares[-1]:.2f}  {pick[0]} /{pick[1]}, best {best[0]} /{best[1]}")
-    print(f"{rig.target.title}: on {len(shares)} problems the pick has {statistics.mean(shares):.3f} of the best speed")
+            line = measure(case, rig, listed, sustain=credit >= 0)
+            write(json.dumps(line, separators=(",", ":")))
+            credit += (time.monotonic() - start) * (_SUSTAINED_SHARE - ("sustained" in line)) * (not case.origin)
+            times = [(time, name, split) for name, each in line["burst"].items() for split, time in each.items()]
+            losses.append(times[0][0] / min(times)[0])
+            print(f"{case!s:36}{losses[-1]:.2f}  {' '.join(times[0][1:])}, best {' '.join(min(times)[1:])}")
+    loss = statistics.geometric_mean(losses or [1])
+    print(f"{rig.target.title}: on {len(losses)} problems the pick takes {loss:.3f} of the best time")
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def _assess(instance: Instance[Chip], problem: Gemm, chip: Chip, options: Option
         return Candidate(instance.name, reason)
     choices = instance.split_choices(problem, chip) if forced is None else (forced,)
     seconds, splits = min((instance.seconds(problem, chip, splits), splits) for splits in choices)
-    penalty = _compile_cost_penalty(problem, chip, seconds) if instance.has_compile_penalty(problem) else 0.0
+    penalty = compile_cost_penalty(instance, problem, chip, seconds)
     return Candidate(instance.name, None, splits, seconds + penalty, penalty)
 
 
@@ -62,8 +62,10 @@ def _split_refusal(instance: Instance[Chip], problem: Gemm, chip: Chip, splits: 
     return None
 
 
-def _compile_cost_penalty(problem: Gemm, chip: Chip, seconds: float) -> float:
+def compile_cost_penalty(instance: Instance[Chip], problem: Gemm, chip: Chip, seconds: float) -> float:
     """The seconds that a seldom used instance must save on each call. Other chips, and wide types, take longer."""
+    if not instance.has_compile_penalty(problem):
+        return 0.0
     if not (isinstance(chip, Gpu) and chip.hopper):
         return 4e-6
     bits, is_long = problem.form.operand.bits, seconds > 20e-6 or problem.k > max(problem.m, problem.n)

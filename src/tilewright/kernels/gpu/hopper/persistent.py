@@ -174,7 +174,7 @@ class Persistent(HopperInstance):
             step,
             steps,
             tiles=grid.waves,
-            rounds=grid.waves,
+            waves=grid.waves,
             steps_in_flight=self.stages(grid, form, chip)[0] - 1,
             l2_lines=l2_lines,
             merged_lines=l2_lines * raster.merging,
