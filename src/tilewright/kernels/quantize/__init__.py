@@ -14,7 +14,7 @@ from tilewright.arrays.scaled import WHOLE, Block
 from tilewright.arrays.view import ALIGNMENT, contiguous_strides
 from tilewright.integers import ceil_div
 from tilewright.kernels.quantize.bodies import ScaleSearch, find_scales, recode
-from tilewright.kernels.quantize.cells import AxisCut, CellGrid, Patch
+from tilewright.kernels.quantize.cells import AxisCut, CellGrid, ThreadTile
 from tilewright.kernels.tensor import matrix_arguments
 from tilewright.matrix import Access, Matrix
 from tilewright.targets.chips import Chip, Cpu
@@ -95,12 +95,12 @@ def _widest(source: Matrix, packing: Block, chip: Chip) -> int:
     return max(source.access.vector * source.block[1], packing[1])
 
 
-def _patch(width: int, chip: Chip, *, along: bool) -> Patch:
+def _patch(width: int, chip: Chip, *, along: bool) -> ThreadTile:
     """Its runs lie `along` one row, or else one under the other."""
     if isinstance(chip, Cpu):
-        return Patch(1 if along else 2, 1, width, ragged=width > 1)
+        return ThreadTile(1 if along else 2, 1, width, ragged=width > 1)
     loads = _LOADS if width > 2 else 2 * _LOADS
-    return Patch(1, loads, width, ragged=False) if along else Patch(loads, 1, width, ragged=False)
+    return ThreadTile(1, loads, width, ragged=False) if along else ThreadTile(loads, 1, width, ragged=False)
 
 
 def _blocks_as_cells(x: Matrix, block: Block, packing: Block, chip: Chip) -> CellGrid:

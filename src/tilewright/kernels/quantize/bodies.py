@@ -10,7 +10,7 @@ from tilewright.arrays.scaled import Block
 from tilewright.arrays.view import ALIGNMENT
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.builder.conversions import rounded, unpack
-from tilewright.kernels.quantize.cells import Cell, Patch, PatchRun
+from tilewright.kernels.quantize.cells import Cell, ThreadTile, PatchRun
 from tilewright.kernels.tensor import Tensor
 from tilewright.matrix import Access
 
@@ -25,7 +25,7 @@ class ScaleSearch:
     scale: Access
     data: Access | None  # None if another launch writes the codes
     element: DType | None  # None if cells are parts of blocks, whose maxima are stored in place of scales
-    patch: Patch
+    patch: ThreadTile
     blocks: Block  # down and across one cell
     batch_rank: int
 
@@ -75,7 +75,7 @@ def find_scales(k: Builder, config: ScaleSearch) -> None:
         quantize(cell)
 
 
-def recode(k: Builder, source_access: Access, target_access: Access, patch: Patch, batch_rank: int) -> None:
+def recode(k: Builder, source_access: Access, target_access: Access, patch: ThreadTile, batch_rank: int) -> None:
     """Copy values from codes to plain numbers or the other way. The side that has the codes has the scales."""
     sources = Tensor.argument(k, "source", source_access, batch_rank)
     targets = Tensor.argument(k, "target", target_access, batch_rank, writable=True)
@@ -141,7 +141,12 @@ def _quotient(values: Value, scales: Value, scale_dtype: DType) -> Value:
 
 
 def _encode(
-    data: Tensor, runs: Sequence[PatchRun], values: Sequence[Value], scales: Sequence[Value], kind: DType, patch: Patch
+    data: Tensor,
+    runs: Sequence[PatchRun],
+    values: Sequence[Value],
+    scales: Sequence[Value],
+    kind: DType,
+    patch: ThreadTile,
 ) -> None:
     """Store the codes of a patch, for scales of that `kind`. Where rows pair up in bytes, a patch is one run wide."""
     k, (tall, wide), dtype = data.origin.k, data.access.block, data.access.dtype.plain
@@ -165,14 +170,14 @@ def _paired(firsts: Value, seconds: Value) -> Value:
 
 
 def _decode(
-    out: Tensor, runs: Sequence[PatchRun], codes: Sequence[Value], scales: Sequence[Value], patch: Patch
+    out: Tensor, runs: Sequence[PatchRun], codes: Sequence[Value], scales: Sequence[Value], patch: ThreadTile
 ) -> None:
     for run, code, scale in zip(runs, codes, scales, strict=True):
         with run.row.k.when(run.exists):
             _store(out.at(run.row, run.column), (code * scale).to(out.access.dtype), run.left, patch)
 
 
-def _load(tensor: Tensor, run: PatchRun, patch: Patch) -> Value:
+def _load(tensor: Tensor, run: PatchRun, patch: ThreadTile) -> Value:
     """A run's values, unpacked but not scaled. Those past the end of the row are zero."""
     k, access, (tall, wide) = run.row.k, tensor.access, tensor.access.block
     count, start = patch.width // wide, tensor.at(run.row, run.column)
@@ -188,7 +193,7 @@ def _load(tensor: Tensor, run: PatchRun, patch: Patch) -> Value:
     return unpack(elements.repeat(wide), is_second & 1)
 
 
-def _store(place: Pointer, values: Value, left: Value | None, patch: Patch) -> None:
+def _store(place: Pointer, values: Value, left: Value | None, patch: ThreadTile) -> None:
     """Into an array that was made for the result, where rows of whole runs keep every run aligned."""
     align = 0 if patch.ragged else min(values.width * values.dtype.size, ALIGNMENT)
     place.store(values, align=align) if left is None else place.store_first(values, left, align=align)

@@ -27,7 +27,9 @@ _GROUP_VALUES, _SECONDS_A_VALUE = 1 << 15, 0.25e-9  # on a CPU
 
 
 @dataclass(frozen=True)
-class Patch:
+class ThreadTile:
+    """The patch that one work-item takes in a step."""
+
     rows: int
     runs: int  # in each row; the rest of the partition takes what lies between them
     width: int  # values in a run
@@ -66,7 +68,7 @@ class CellGrid:
     batch: tuple[int, ...]
     rows: AxisCut
     columns: AxisCut
-    patch: Patch
+    patch: ThreadTile
     threads: int
 
     @property
@@ -125,7 +127,7 @@ class PatchRun(NamedTuple):
 class Cell:
     """The cell of a work-item's partition. Its corner is 64-bit, and places in it are indices."""
 
-    def __init__(self, k: Builder, number: Value, patch: Patch, batch_rank: int, parted: bool) -> None:
+    def __init__(self, k: Builder, number: Value, patch: ThreadTile, batch_rank: int, parted: bool) -> None:
         self.k, self._patch = k, patch
         number, column = divmod(number, k.argument("column.cells", i64))
         number, row = divmod(number, k.argument("row.cells", i64)) if batch_rank else (number, number)
@@ -137,7 +139,7 @@ class Cell:
         self._rank = k.thread >> k.argument("partition.row_shift"), k.thread & (self._shape[1] - 1)
 
     @classmethod
-    def each(cls, k: Builder, patch: Patch, batch_rank: int, *, parted: bool = False) -> Iterator[Cell]:
+    def each(cls, k: Builder, patch: ThreadTile, batch_rank: int, *, parted: bool = False) -> Iterator[Cell]:
         """A CPU's thread takes several in turn. Partitions past the last cell repeat it, and so reach every barrier."""
         share, cells = k.argument("share", i64), k.argument("cells", i64)
         first = k.group * share
