@@ -10,7 +10,7 @@ from tilewright.arrays.scaled import Block
 from tilewright.arrays.view import ALIGNMENT
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.builder.conversions import rounded, unpack
-from tilewright.kernels.quantize.cells import Cell, ThreadTile, PatchRun
+from tilewright.kernels.quantize.cells import Cell, PatchRun, ThreadTile
 from tilewright.kernels.tensor import Tensor
 from tilewright.matrix import Access
 
