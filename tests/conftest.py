@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 import tilewright as tw
 from tilewright.targets.nvidia.driver import device_count
 
+from small_tiles import small_tiles  # noqa: F401, a fixture
 from support import BACKENDS, GPU_LIBRARIES, Backend
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # else JAX takes most of the GPU's memory
@@ -52,7 +53,9 @@ def private_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEWRIGHT_TUNING_DIR", str(tmp_path_factory.mktemp("tuning")))
         if "TILEWRIGHT_CACHE_DIR" not in os.environ:
-            patch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+            own = tmp_path_factory.getbasetemp()  # xdist's workers share the folder above, and so compile a kernel once
+            shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+            patch.setenv("TILEWRIGHT_CACHE_DIR", str(shared / "kernels"))
         yield
 
 

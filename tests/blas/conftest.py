@@ -1,5 +1,4 @@
 import pytest
-from small_tiles import small_tiles  # noqa: F401, a fixture
 
 from tilewright.blas import planning
 

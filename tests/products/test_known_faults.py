@@ -93,10 +93,11 @@ def test_f32_times_a_large_identity_is_exact(backend):
 @REAL
 @pytest.mark.parametrize(("dtype", "level"), [(bf16, 1), (f16, 16)])
 def test_partial_sums_are_wider_than_16_bits(backend, dtype, level):
-    a, b = np.full((64, 14336), level, dtype), np.ones((14336, 4096), dtype)
+    n = 4096 if backend.is_gpu else 256
+    a, b = np.full((64, 14336), level, dtype), np.ones((14336, n), dtype)
     b[7168:], b[0] = -1, 2
     for split_k in (1, 2, 4, 7):
-        assert (backend.matmul(a, b, out=poisoned((64, 4096), dtype), split_k=split_k) == level).all()
+        assert (backend.matmul(a, b, out=poisoned((64, n), dtype), split_k=split_k) == level).all()
 
 
 @on("cpu", "sim:sm_89", "sim:gfx942", TORCH_GPU)
@@ -143,12 +144,13 @@ def test_results_repeat_bit_for_bit_across_calls_and_processes(backend, split_k)
 @REAL
 @pytest.mark.parametrize("dtype", [bf16, f32])
 def test_a_rows_bits_do_not_depend_on_its_batch(backend, dtype):
-    others, weights = factors(2048, 4096, 4096, dtype, "NT")
+    n = 4096 if backend.is_gpu else 512
+    others, weights = factors(2048, n, 4096, dtype, "NT")
     row, patterns = normal((4096,), dtype, 3), set()
     for m in (1, 2, 17, 256, 2048):
         a = others[:m].copy()
         a[0] = a[-1] = row
-        out = backend.matmul(a, weights, out=poisoned((m, 4096), f32), batch_invariant=True)
+        out = backend.matmul(a, weights, out=poisoned((m, n), f32), batch_invariant=True)
         patterns |= {out[0].tobytes(), out[-1].tobytes()}
     assert len(patterns) == 1
     assert np.isfinite(out).all()

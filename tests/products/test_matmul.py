@@ -46,6 +46,7 @@ def test_every_type_in_every_layout(backend, dtype, layout):
 @pytest.mark.parametrize(
     ("left", "right", "result"), [(f16, bf16, f32), (f32, f16, f32), (bf16, f64, f64), (f64, f32, f64)]
 )
+@pytest.mark.usefixtures("small_tiles")
 def test_mixed_types_give_the_wider(backend, left, right, result):
     a, b = normal((33, 40), left), normal((40, 24), right)
     out = backend.matmul(a, b)
@@ -55,6 +56,7 @@ def test_mixed_types_give_the_wider(backend, left, right, result):
 
 @ONE_OF_EACH
 @pytest.mark.parametrize(("dtype", "result"), [(bf16, f32), (f16, f64), (f32, bf16), (f64, f16)])
+@pytest.mark.usefixtures("small_tiles")
 def test_out_dtype_rounds_once(backend, dtype, result):
     a, b = factors(40, 72, 64, dtype)
     out = backend.matmul(a, b, out_dtype=result)
@@ -117,6 +119,7 @@ def test_nothing_around_out_is_written(backend, view):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.usefixtures("small_tiles")
 def test_the_whole_epilogue(backend, activation):
     a, b = factors(37, 48, 24, f16, "NT", batch=(2,))
     terms = {"alpha": 0.3, "beta": -1.5, "c": normal((2, 37, 48), f32), "bias": normal((48,), bf16)}
@@ -127,6 +130,7 @@ def test_the_whole_epilogue(backend, activation):
 @ONE_OF_EACH
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu", "sigmoid"])
 @pytest.mark.parametrize(("dtype", "reach", "relative"), [(f32, 9, 4e-5), (f64, 20, 1e-12)])
+@pytest.mark.usefixtures("small_tiles")
 def test_activations_keep_their_relative_accuracy_in_the_tails(backend, activation, dtype, reach, relative):
     x = np.linspace(-reach, reach, 200).astype(dtype)
     out = backend.matmul(np.ones((1, 1), dtype), x[None], activation=activation)
@@ -135,6 +139,7 @@ def test_activations_keep_their_relative_accuracy_in_the_tails(backend, activati
 
 @ONE_OF_EACH
 @pytest.mark.parametrize("shape", [(), (1,), (24,), (20, 1), (3, 1, 24), (20, 24)])
+@pytest.mark.usefixtures("small_tiles")
 def test_c_and_bias_broadcast(backend, shape):
     a, b = factors(20, 24, 16, f32, batch=(3,))
     c, bias = np.array(normal(shape, f32, 3)), np.array(normal(shape, f64, 4))
@@ -142,6 +147,7 @@ def test_c_and_bias_broadcast(backend, shape):
 
 
 @pytest.mark.parametrize("dtype", [bf16, f64])
+@pytest.mark.usefixtures("small_tiles")
 def test_alpha_and_beta_may_live_on_the_device(backend, dtype):
     a, b = factors(136, 72, 64, dtype)
     terms = {"alpha": np.array([0.5], f32), "beta": np.array([-2.0], f32), "c": normal((136, 72), dtype)}

@@ -13,7 +13,6 @@ from functools import partial
 
 import torch
 import torch._dynamo  # which each rank would otherwise import for itself
-from small_tiles import on_small_tiles
 from torch import distributed
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -23,6 +22,7 @@ import tilewright as tw
 import tilewright.torch
 from tilewright.targets import cache
 
+from small_tiles import on_small_tiles
 from twins import drawn, plain_interaction, plain_product
 
 WHOLE = None
