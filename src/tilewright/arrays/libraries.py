@@ -36,9 +36,18 @@ class Library(ABC):
     is_lent = False  # whether arrays must be borrowed for each call, which is then complete on return
     moves_arrays = False  # whether an array that is pinned can still be given other memory
 
-    @abstractmethod
-    def signature(self, array: Any) -> tuple[object, ...]:
-        """Equal for arrays that have the same view, alignment aside. Called on every product, so kept quick."""
+    def read(self, arrays: Sequence[Any]) -> tuple[tuple[object, ...], tuple[int, ...]]:
+        """A signature that is equal for arrays with the same views, and their addresses. Every call asks for these."""
+        signature: tuple[object, ...] = ()
+        addresses: tuple[int, ...] = ()
+        for array in arrays:  # a layout comes before its address, and fails for what is no array
+            signature += (type(array), self.layout(array), (address := self.address(array)) & 15)
+            addresses += (address,)
+        return signature, addresses
+
+    def layout(self, array: Any) -> tuple[object, ...]:
+        """Equal for arrays that have the same view, alignment aside."""
+        raise NotImplementedError
 
     @abstractmethod
     def address(self, array: Any) -> int: ...
@@ -126,7 +135,7 @@ def _named_in(module: Any, dtype: DType) -> Any:
 class NumPy(Library):
     name = "NumPy"
 
-    def signature(self, array: Any) -> tuple[object, ...]:
+    def layout(self, array: Any) -> tuple[object, ...]:
         return array.shape, array.strides, array.dtype, array.flags.writeable
 
     def address(self, array: Any) -> int:
@@ -164,11 +173,8 @@ class Torch(Library):
         self._torch, self._tensors = torch, tensors
         self._increment_versions, self._in_flight = torch._C._increment_version, InFlight()
         # These stand in for the methods, to save a frame on each call.
-        self.signature, self.watcher = tensors.signature, tensors.watcher  # type: ignore[method-assign, assignment]
+        self.read, self.watcher = tensors.read, tensors.watcher  # type: ignore[method-assign, assignment]
         self.address = torch.Tensor.data_ptr  # type: ignore[method-assign]
-
-    def signature(self, array: Any) -> tuple[object, ...]:
-        return self._tensors.signature(array)
 
     def loss_in_reading(self, array: Any) -> str | None:
         if self._torch._C._functorch.is_functorch_wrapped_tensor(array):
@@ -254,7 +260,7 @@ class CuPy(Library):
 
         self._cupy, self._in_flight = cupy, InFlight()
 
-    def signature(self, array: Any) -> tuple[object, ...]:
+    def layout(self, array: Any) -> tuple[object, ...]:
         return array.shape, array.strides, array.dtype, array.data.device_id
 
     def address(self, array: Any) -> int:
@@ -322,7 +328,7 @@ class DLPack(Library):
     def borrow(self, array: Any, stream: int, argument: str, *, writes: bool = False) -> Loan:
         return Loan(array, stream, argument)
 
-    def signature(self, array: Loan) -> tuple[object, ...]:
+    def layout(self, array: Loan) -> tuple[object, ...]:
         return array.view, type(array.array), getattr(array.array, "device", None)
 
     def address(self, array: Loan) -> int:

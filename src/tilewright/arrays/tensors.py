@@ -1,8 +1,10 @@
 """What every call asks of torch. These are plain functions over its C bindings, since each look-up shows."""
 
-from torch import Tensor, is_grad_enabled
+from collections.abc import Sequence
+
+from torch import Tensor, complex32, complex64, complex128, is_grad_enabled
 from torch._C import (
-    _has_torch_function_unary,
+    _has_torch_function,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
@@ -14,18 +16,27 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _address, _strides, _offset = Tensor.data_ptr, Tensor.stride, Tensor.storage_offset
 _device, _is_neg = Tensor.get_device, Tensor.is_neg
+_COMPLEX = {complex32, complex64, complex128}
 
 
-def signature(tensor: Tensor) -> tuple[object, ...]:
-    shape, dtype, tracked = tensor.shape, tensor.dtype, tensor.requires_grad and is_grad_enabled()
+def read(tensors: Sequence[Tensor]) -> tuple[tuple[object, ...], tuple[int, ...]]:
+    signature: tuple[object, ...] = ()
+    addresses: tuple[int, ...] = ()
+    for tensor in tensors:
+        address, shape, dtype = _address(tensor), tensor.shape, tensor.dtype
+        addresses += (address,)
+        # Without memory, as on "meta" or after FSDP has freed its storage, a tensor's address is only its offset.
+        signature += (
+            type(tensor), shape, _strides(tensor), dtype, _device(tensor), address & 15, address > 16 * _offset(tensor),
+            tensor.requires_grad and is_grad_enabled(), _is_neg(tensor), dtype in _COMPLEX and tensor.is_conj(),
+            # Under jit.trace sizes are tensors, which equal no earlier ones, so only a shape without any has to ask.
+            not shape and watcher(),
+        )  # fmt: skip
+    if _len_torch_dispatch_stack() or _has_torch_function(tensors):
+        signature += (watcher(),)
     if forward_ad._current_level >= 0:  # asking for a tangent takes microseconds
-        tracked = tracked or has_tangent(tensor)
-    # Under jit.trace sizes are tensors, which equal no earlier ones, so only a shape without any has to ask.
-    if _len_torch_dispatch_stack() or _has_torch_function_unary(tensor) or not shape:
-        tracked = tracked or watcher() is not None
-    # Without memory, as on "meta" or after FSDP has freed its storage, a tensor's address is only its offset.
-    has_memory, is_conj = _address(tensor) > 16 * _offset(tensor), dtype.is_complex and tensor.is_conj()
-    return shape, _strides(tensor), dtype, _device(tensor), tracked, has_memory, _is_neg(tensor), is_conj
+        signature += (*map(has_tangent, tensors),)
+    return signature, addresses
 
 
 def has_tangent(tensor: Tensor) -> bool:

@@ -117,6 +117,7 @@ def _is_usual(handle: Handle, call: Call, given: Given, pointers: tuple[Any, ...
     by_value = all(type(each) in (int, float, complex) for each in pointers[:2])
     may_alias = pointers[4] is pointers[5] or c[1:] == d[1:]  # else the status depends on their addresses
     is_plain = all(isinstance(each, Buffer) for each in given[:4]) and all(isinstance(x, Number) for x in given[4:6])
+    is_plain = is_plain and len({each.library for each in given[:4] if isinstance(each, Buffer)}) == 1
     return by_value and may_alias and is_plain and not (call.has_pointer_arrays or log.PATH) and handle._stream is None
 
 

@@ -72,8 +72,7 @@ class Reader:
             library = LIBRARY_OF_TYPE.get(type(array)) or library_of(array, name)
             if library.is_lent and isinstance(library, DLPack):
                 self.loans.append(array := library.borrow(array, self.stream, name))
-            address = library.address(array)
-            key = (library, library.signature(array), address & 15)
+            key, (address,) = library.read((array,))
             return ready.get(key) or _examine(key, library, array, name), address
         except WatchedCallError:
             raise

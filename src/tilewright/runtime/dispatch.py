@@ -16,7 +16,7 @@ from tilewright.runtime.operands import Arrays, described, in_parts, read, usabl
 from tilewright.targets.launch import Launcher, Values
 
 MAX_SIGNATURES = 4096  # that are kept ready; kernels stay compiled beyond that
-UNREADABLE = (AttributeError, RuntimeError, TypeError)  # what `read` may meet, and a setting that has no hash
+UNREADABLE = (AttributeError, KeyError, RuntimeError, TypeError)  # what `read` may meet, and a setting that has no hash
 
 _Op = TypeVar("_Op", bound=Op)
 _Kept = TypeVar("_Kept")

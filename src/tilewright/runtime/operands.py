@@ -43,18 +43,25 @@ def read(arrays: Values) -> tuple[object, Values]:
     """Their signature and their addresses. It raises whatever it meets, for an array that needs a closer look."""
     if (packed := _of_plain_numpy(arrays)) is not None:
         return packed, arrays
-    signature: Values = ()
-    addresses: Values = ()
     for array in arrays:
-        if library := LIBRARY_OF_TYPE.get(type(array)):
-            signature += (type(array), library.signature(array), (address := library.address(array)) & 15)
-            addresses += (address,)
-        elif array is None:
-            signature += (None,)
-        else:
-            of_parts, more = read(_parts_of(array))
-            signature, addresses = (*signature, type(array), array.encoding, of_parts), addresses + more
-    return signature, addresses
+        if type(array) not in LIBRARY_OF_TYPE:
+            return _read_in_parts(arrays)
+    return LIBRARY_OF_TYPE[type(arrays[0])].read(arrays)
+
+
+def _read_in_parts(arrays: Values) -> tuple[object, Values]:
+    outline: Values = ()
+    parts: Values = ()
+    for array in arrays:
+        is_quantised = isinstance(array, ScaledArray)
+        outline += (array.encoding if is_quantised else None,)
+        for part in _parts_of(array) if is_quantised else (array,):
+            outline += (is_absent := is_quantised and part is None,)
+            parts += () if is_absent else (part,)
+    if (packed := _of_plain_numpy(parts)) is not None:
+        return (outline, packed), parts
+    signature, addresses = LIBRARY_OF_TYPE[type(parts[0])].read(parts)
+    return (outline, signature), addresses
 
 
 def _named_parts(name: str, array: ScaledArray) -> Iterator[tuple[str, str, Any]]:
