@@ -78,7 +78,9 @@ def outcome(name: str) -> str | None:
         path = Path(folder, "src/tilewright", file)
         path.write_text(path.read_text().replace(right, wrong))
         command = [sys.executable, "-m", "pytest", "-xq", "-rf", "--tb=line", "-m", "not gpu", "tests/kernels/hopper"]
+        command += ["-k", "not still_has_its_place"]
         printed = subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
+    assert re.search(r"\d+ (passed|failed)", printed), printed
     why, test = (
         re.search(r"^E +(?:\S+\.)?(.*)", printed, re.MULTILINE),
         re.search(r"^FAILED \S+::(\S+)", printed, re.MULTILINE),

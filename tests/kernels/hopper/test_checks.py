@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from support import routine_for
+from support import plan_for
 
 ROOT = Path(__file__).parents[3]
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("hopper_128x128", "bf16"), ("hopper_sliced_64x16", "f32")])
 def test_in_ptx_each_run_of_wgmma_lies_between_a_fence_and_a_commit(name, dtype):
-    text = routine_for("sm_90", 512, 512, 512, dtype, "NT", instance=name).assembly()
+    text = plan_for("sm_90", 512, 512, 512, dtype, "NT", instance=name).assembly()
     order = " ".join(re.findall(r"wgmma\.(fence|mma|commit)", text))
     assert re.fullmatch(r"(fence (mma )+commit ?)+", order)
 
