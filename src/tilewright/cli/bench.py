@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from tilewright.bench import interaction as interaction_bench
+from tilewright.bench import interaction, suites
 from tilewright.bench.case import Case
 from tilewright.bench.devices import open_rig
 from tilewright.bench.measure import measure
@@ -16,8 +16,9 @@ from tilewright.bench.sweep import fastest_first, supporting, trial
 from tilewright.bench.timing import ROUNDS
 from tilewright.bench.workload import Workload, plan_for
 from tilewright.cli import budgets as budget_table
-from tilewright.cli import flags, interaction, records
-from tilewright.cli.saved import ALL_INSTANCES
+from tilewright.cli import flags, records
+from tilewright.cli.flags import Task
+from tilewright.cli.saved import ALL_INSTANCES, INTERACTION, Row, grouped
 from tilewright.cli.saving import check_destinations, deliver
 from tilewright.cli.terminal import FAULT, fail, reading_the_call, work_through
 from tilewright.planning.options import Options
@@ -70,8 +71,16 @@ def bench(
         with reading_the_call():
             if of_a_product or n not in (None, m):
                 raise ValueError("an interaction takes -m, -k, --batch and --dtype, and none of a product's options")
-            asked = interaction.both_directions(m, k, batch, dtype)
-        deliver(interaction.run(asked, suite, seed, instance, all_instances, target, rounds), save, json)
+            cases = flags.both_directions(m, k, batch, dtype)
+            if (cases and (suite or seed is not None)) or (instance and all_instances):
+                raise ValueError("give either -m and -k or --suite, and either --instance or --all-instances")
+            rig = open_rig(target)
+            cases = cases or suites.load(suite or "full", rig.target.device, ["interaction"], seed)
+            names = sorted(each.name for each in interaction.plan_for(cases[0], rig, instance).candidates)
+        tasks = [
+            Task(case, Options(instance=name)) for case in cases for name in (names if all_instances else [instance])
+        ]
+        deliver(_beside_peers(INTERACTION, tasks, rig, Options(instance=instance), rounds), save, json)
     with reading_the_call():
         case = flags.one_problem(m, n, k, batch, dtype, layout, lda, ldb, ldc)
         if all_instances and (case is None or instance is not None):
@@ -85,20 +94,33 @@ def bench(
             _ = plan_for(case, rig, options).choice  # in a suite, a refusal only skips its row
     if all_instances:
         deliver(_every_instance(cases[0], rig, options, rounds), save, json)
-    deliver(_beside_peers(cases, rig, options, rounds), save, json)
+    deliver(_beside_peers("bench", [Task(case, options) for case in cases], rig, options, rounds), save, json)
 
 
-def _beside_peers(cases: Sequence[Case], rig: Rig, options: Options, rounds: int) -> dict[str, Any]:
-    def measured(case: Case) -> Result:
-        return (interaction_bench.measure if case.is_interaction else measure)(case, rig, options, rounds)
+def _beside_peers(command: str, tasks: Sequence[Task], rig: Rig, options: Options, rounds: int) -> dict[str, Any]:
+    def measured(task: Task) -> Result:
+        return (interaction.measure if task.case.is_interaction else measure)(task.case, rig, task.options, rounds)
 
-    def record(result: Result) -> dict[str, Any]:
-        if result.case.is_interaction:
-            return interaction.record(result, rig)
-        return records.result(result) | records.roofs(result, rig, options)
-
-    results = work_through(cases, measured)
-    return records.beside_peers("bench", rig, options, results, list(map(record, results)), len(cases))
+    results = work_through(tasks, measured)
+    rows = [records.rated(each, rig, options) for each in results]
+    return records.document(
+        command,
+        machine=records.machine(rig),
+        options=asdict(options),
+        results=rows,
+        groups={
+            group.name: {
+                "rows": sum(row.speed_up is not None for row in group.rows),
+                "geometric_mean": group.mean,
+                "worst": worst.speed_up,
+                "worst_problem": " ".join(worst.words[:3]),
+            }
+            for group in grouped(map(Row.of, rows))
+            if group.name and (worst := group.worst)
+        },
+        notes=records.caveats(((each.case, each) for each in results), rig),
+        interrupted=len(results) < len(tasks),
+    )
 
 
 def _every_instance(case: Case, rig: Rig, options: Options, rounds: int) -> dict[str, Any]:
@@ -117,10 +139,7 @@ def _every_instance(case: Case, rig: Rig, options: Options, rounds: int) -> dict
         ALL_INSTANCES,
         machine=records.machine(rig),
         options=asdict(options),
-        results=[
-            records.result(each) | records.roofs(each, rig, options) | {"picked": each.kernel == pick}
-            for each in trials
-        ],
+        results=[records.rated(each, rig, options) | {"picked": each.kernel == pick} for each in trials],
         model={"instance": pick.name, "split_k": pick.split_k, "share_of_best": share},
         notes=[f"On {case} the model's pick has {share:.2f} of the best speed."] if share else [],
         interrupted=len(trials) < len(kernels),

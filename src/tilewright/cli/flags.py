@@ -1,7 +1,7 @@
 """The flags that commands share, and the problems that they name."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 
@@ -9,7 +9,11 @@ from tilewright.arrays.dtypes import FACTOR_TYPES, as_dtype
 from tilewright.arrays.view import Device
 from tilewright.bench import suites
 from tilewright.bench.case import Case
-from tilewright.planning.options import MATH_MODES
+from tilewright.bench.logs.call import LoggedCall
+from tilewright.planning.options import MATH_MODES, Options
+from tilewright.products.interaction import TYPES
+
+_INTERACTION_BATCH = 64  # as in rocWMMA's tests
 
 
 def _count(name: str, text: str) -> Any:
@@ -45,6 +49,18 @@ Save = Annotated[
 ]
 
 
+class Task(NamedTuple):
+    """A problem to measure, and its `call` if it was logged."""
+
+    case: Case
+    options: Options
+    call: LoggedCall | None = None
+
+    def __str__(self) -> str:
+        direction = self.case.op if self.case.is_interaction else None
+        return " ".join(filter(None, (str(self.call or self.case), direction, self.options.instance)))
+
+
 def one_problem(
     m: int | None,
     n: int | None,
@@ -72,3 +88,13 @@ def problems(
     if suite or groups or seed is not None:
         raise ValueError("give either a problem (-m, -n, -k) or --suite and --group, not both")
     return [case]
+
+
+def both_directions(m: int | None, k: int | None, batch: int | None, dtype: str | None) -> list[Case]:
+    """The problems that the flags describe; none if none of them was given."""
+    if all(flag is None for flag in (m, k, batch, dtype)):
+        return []
+    if m is None or k is None:
+        raise ValueError("an interaction needs both -m, its features, and -k, their dim")
+    element = as_dtype(dtype or "f32", "--dtype", TYPES).name
+    return [Case(m, m, k, batch or _INTERACTION_BATCH, element, "NT", op=op) for op in ("forward", "backward")]

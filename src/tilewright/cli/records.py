@@ -2,26 +2,30 @@
 
 import json
 import platform
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 from typing import Any
 
 import llvmlite
 from llvmlite import binding
 
 import tilewright
+from tilewright.bench.case import Case
+from tilewright.bench.interaction import InteractionCase
 from tilewright.bench.logs.call import LoggedCall
 from tilewright.bench.results import Result
 from tilewright.bench.rig import Rig
 from tilewright.bench.sensors import Conditions
 from tilewright.bench.timing import BLOCK_SECONDS
 from tilewright.bench.workload import plan_for
-from tilewright.cli.saved import FORMAT, Row, grouped
+from tilewright.cli.saved import FORMAT
 from tilewright.kernels import roofline
 from tilewright.planning.options import Options
 from tilewright.planning.tuning import path_for
 from tilewright.products.matmul import get_num_threads
 from tilewright.targets.chips import Cpu
+
+_VERDICTS = {"ok": "passed", "skipped": "skipped", "wrong": "failed", "failed": "failed"}
 
 
 def document(command: str, **content: Any) -> dict[str, Any]:
@@ -110,25 +114,14 @@ def caveats(results: Iterable[tuple[object, Result]], rig: Rig) -> list[str]:
     return notes
 
 
-def beside_peers(
-    command: str, rig: Rig, options: Options, results: Sequence[Result], rows: list[dict[str, Any]], asked: int
-) -> dict[str, Any]:
-    """The document of a run of `asked` problems, from the results that it came to and their records."""
-    return document(
-        command,
-        machine=machine(rig),
-        options=asdict(options),
-        results=rows,
-        groups={
-            group.name: {
-                "rows": sum(row.speed_up is not None for row in group.rows),
-                "geometric_mean": group.mean,
-                "worst": worst.speed_up,
-                "worst_problem": " ".join(worst.words[:3]),
-            }
-            for group in grouped(map(Row.of, rows))
-            if group.name and (worst := group.worst)
-        },
-        notes=caveats(((each.case, each) for each in results), rig),
-        interrupted=len(results) < asked,
-    )
+def rated(row: Result, rig: Rig, options: Options) -> dict[str, Any]:
+    """With the device's roofs. An interaction has rocWMMA's figures, and a roofline of the products that it needs."""
+    if not isinstance(case := row.case, InteractionCase):
+        return result(row) | roofs(row, rig, options)
+    product = Case(case.m, case.n, case.k, dtype=case.dtype, layout=case.layout)
+    peaks, share = roofs(replace(row, case=product), rig, Options()), None
+    tflops, gigabytes = peaks.values()
+    if row.seconds and tflops and gigabytes:
+        share = max(case.needed_flops / tflops / 1e12, case.traffic / gigabytes / 1e9) / row.seconds
+    figures = {"max_relative_error": row.error, "gflop": case.flops / 1e9, "roofline_share": share}
+    return result(row) | peaks | figures | {"verdict": _VERDICTS[row.status]}

@@ -1,33 +1,18 @@
 """`tilewright tune`."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from tilewright.bench import tune as tuner
-from tilewright.bench.case import Case
 from tilewright.bench.devices import open_rig
-from tilewright.bench.logs.call import LoggedCall
 from tilewright.bench.logs.flags import printable
-from tilewright.bench.results import Result
 from tilewright.bench.timing import ROUNDS
 from tilewright.cli import flags, records, tables
+from tilewright.cli.flags import Task
 from tilewright.cli.replay import Files, read_workload
 from tilewright.cli.saved import Row
 from tilewright.cli.terminal import FAULT, fail, finish, reading_the_call, work_through
 from tilewright.planning.options import Options
 from tilewright.planning.tuning import TuningFileError, path_for, read_entries
-
-
-class _TuningJob(NamedTuple):
-    case: Case
-    options: Options
-    call: LoggedCall | None = None
-
-    def __str__(self) -> str:
-        return str(self.call or self.case)
-
-    def row(self, result: Result) -> Row:
-        return Row.of(records.result(result, self.call))
 
 
 def tune(
@@ -60,9 +45,9 @@ def tune(
         rig = open_rig(target)
         if log:
             calls = [each.call for each in log.heaviest_first()]
-            jobs = [_TuningJob(call.case(), replace(options, math=call.math), call) for call in calls]
+            jobs = [Task(call.case(), replace(options, math=call.math), call) for call in calls]
         else:
-            jobs = [_TuningJob(each, options) for each in flags.problems(case, suite, group, rig.target.device)]
+            jobs = [Task(each, options) for each in flags.problems(case, suite, group, rig.target.device)]
     machine, path = records.machine(rig), path_for(rig.target)
     try:
         read_entries(path)
@@ -72,7 +57,7 @@ def tune(
     except OSError as error:
         fail(f"cannot write {path} ({error}): set TILEWRIGHT_TUNING_DIR to a writable folder", FAULT)
     interrupted = len(outcomes) < len(jobs)
-    faults = [job.row(fault) for job, each in outcomes for fault in each.faults]
+    faults = [Row.of(records.result(fault, job.call)) for job, each in outcomes for fault in each.faults]
     if json:
         rows = [
             records.result(each.winner, job.call)
@@ -83,6 +68,8 @@ def tune(
     else:
         stored = sum(each.winner.status == "ok" for _, each in outcomes)
         tables.header(machine)
-        tables.tunings((job.row(each.winner), len(each.trials), each.gain) for job, each in outcomes)
+        tables.tunings(
+            (Row.of(records.result(each.winner, job.call)), len(each.trials), each.gain) for job, each in outcomes
+        )
         tables.footer(faults, [f"Stored {stored} of {len(jobs)} in {printable(str(path))}"])
     finish(faulty=bool(faults or (log and log.unreadable)), interrupted=interrupted)
