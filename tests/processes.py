@@ -378,7 +378,7 @@ def meet_many_shapes():
     plan(a, a.mT)
     for k in range(1, 6):
         tiny(k)
-    assert held("Library") <= 2 + 1 + 2  # with the plan's, the launcher's and the pool's
+    assert held("LoadedObject") <= 2 + 1 + 2  # with the plan's, the launcher's and the pool's
     assert (plan(a, a.mT) == 9).all()
     growth_kib(lambda batch: multiply(1, 1, 5, (batch,), instance="tiny"), range(64, 100))
     assert growth_kib(lambda batch: multiply(1, 1, 5, (batch,), instance="tiny"), range(100, 200)) < 256
@@ -388,7 +388,7 @@ def meet_many_shapes():
 def compile_and_load_again_and_again():
     def turn(number):
         source = f'@t = global [50000 x i8] c"{number:050000}"'
-        loader.Library(backend.object_code(source), "t")
+        loader.LoadedObject(backend.object_code(source), "t")
 
     backend = running_target("cpu").backend
     growth_kib(turn, range(36))

@@ -16,7 +16,7 @@ from tilewright.blas.checks import Given, ScalarsNeeded, has_work
 from tilewright.blas.enums import BlasError, GemmFlags, PointerMode, Status
 from tilewright.blas.handle import Handle
 from tilewright.blas.overlap import check_apart
-from tilewright.blas.planning import SLOTS, Work, index_of
+from tilewright.blas.planning import SLOTS, BlasOp, index_of
 from tilewright.blas.pointers import Buffer, Reader, Scalar, rounded
 from tilewright.planning.request import Number
 from tilewright.products import log
@@ -121,11 +121,11 @@ def _is_usual(handle: Handle, call: Call, given: Given, pointers: tuple[Any, ...
     return by_value and may_alias and is_plain and not (call.has_pointer_arrays or log.PATH) and handle._stream is None
 
 
-def _work_for(call: Call, given: Given, handle: Handle) -> Work | None:
+def _work_for(call: Call, given: Given, handle: Handle) -> BlasOp | None:
     """None for a quick return."""
     if (work := ready.get(key := (call, given, handle._target, handle._math_mode))) is not None:
         return work  # type: ignore[no-any-return]
-    return remember(key, Work(*key)) if has_work(call, given, handle._target.device) else None
+    return remember(key, BlasOp(*key)) if has_work(call, given, handle._target.device) else None
 
 
 def _read(
@@ -181,7 +181,7 @@ def _read_back(handle: Handle, call: Call, given: Given, values: list[Any]) -> G
     return given._replace(**scalars)
 
 
-def _launch(target: Target, work: Work, values: list[Any], stream: int) -> None:
+def _launch(target: Target, work: BlasOp, values: list[Any], stream: int) -> None:
     """Pointer arrays that came as sequences are still lists of addresses, which go to the device in one piece."""
     if not work.tables:
         return work.launcher(tuple(values), stream)

@@ -34,7 +34,7 @@ def index_of(instance: str) -> int:
     return zlib.crc32(instance.encode()) >> 1 or 1
 
 
-class Work(GemmOp):
+class BlasOp(GemmOp):
     """For a call that has passed the checks, and has something to compute."""
 
     slots = SLOTS

@@ -15,7 +15,7 @@ import tilewright.fusion.operations  # noqa: F401, which fills the table that tr
 from tilewright.arrays.libraries import LIBRARY_OF_TYPE
 from tilewright.arrays.scaled import ScaledArray
 from tilewright.float_mode import in_ieee_mode
-from tilewright.fusion.program import Fixed, Program, Settings
+from tilewright.fusion.program import Fixed, FusedOp, Settings
 from tilewright.fusion.steps import Tiling
 from tilewright.fusion.traced import Traced, TracedQuantized, check_current
 from tilewright.planning.options import Options
@@ -34,7 +34,7 @@ class Fused:
         self._function = function
         self._settings, names = settings, inspect.signature(function).parameters
         self._positional = [name for name, each in names.items() if each.kind in _POSITIONAL]
-        self._latest: Program | None = None
+        self._latest: FusedOp | None = None
         self._reference = weakref.ref(self)  # so that the signatures that are kept do not keep it alive
         if unknown := [name for name in (settings.tiling.shared if settings.tiling else ()) if name not in names]:
             raise ValueError(f"tiling names {unknown[0]!r}, which is none of the arguments: {', '.join(names)}")
@@ -45,7 +45,7 @@ class Fused:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (call := self._translated(args, kwargs)) is None:  # inside another fused function, it is part of that one
             return self._function(*map(_copied, args), **{name: _copied(each) for name, each in kwargs.items()})
-        self._latest, result = dispatch.run(Program, *call)
+        self._latest, result = dispatch.run(FusedOp, *call)
         return result
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
@@ -56,9 +56,9 @@ class Fused:
         """Their generated code."""
         return self._program_for(args, kwargs).assembly()
 
-    def _program_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+    def _program_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FusedOp:
         if (args or kwargs) and (call := self._translated(args, kwargs)):
-            self._latest = cast(Program, dispatch.find(Program, call[0], call[2], None)[0].op)
+            self._latest = cast(FusedOp, dispatch.find(FusedOp, call[0], call[2], None)[0].op)
         if self._latest is None:
             raise ValueError("the kernels depend on the arguments: pass them, or call the function first")
         return self._latest
@@ -96,7 +96,7 @@ def _copied(value: Any) -> Any:
 
 @in_ieee_mode
 def _sorted_out(name: str, value: Any) -> tuple[Any, Any]:
-    """The value and, as `Program` takes it, its kind."""
+    """The value and, as `FusedOp` takes it, its kind."""
     plain = value.item() if isinstance(value, np.generic) else value
     if isinstance(plain, _NUMBERS) and not isinstance(plain, bool):
         kind = next(kind for kind in _NUMBERS if isinstance(plain, kind))

@@ -44,7 +44,7 @@ class Fixed:
     key: object
 
 
-class Program(Op):
+class FusedOp(Op):
     """A call's arrays and numbers are its first buffers, and its slots are the numbers of the buffers.
 
     A call returns the program itself, and then what the function does.

@@ -50,7 +50,7 @@ class Tiling:
         vars(self)["shared"] = (self.shared,) if isinstance(self.shared, str) else tuple(self.shared)
 
 
-class Step(ABC):
+class FusedStep(ABC):
     """One kernel. `factors` are the arrays of its products, by slot."""
 
     def __init__(self, cut: Cut, trace: Trace, factors: dict[str, Stored]) -> None:
@@ -112,7 +112,7 @@ class Step(ABC):
         return self._title() + f"; reads {', '.join(read)}" * bool(read) + f"; stores {', '.join(written)}"
 
 
-class ElementwiseStep(Step):
+class ElementwiseStep(FusedStep):
     def __init__(self, cut: Cut, trace: Trace, target: Target, tiling: Tiling | None) -> None:
         super().__init__(cut, trace, {})
         shape, tiles = cut.goals[0].target.view.shape, None
@@ -134,7 +134,7 @@ class ElementwiseStep(Step):
         return f"element-wise, macro tile {macro}, thread tile {thread}{''.join(staged)}"
 
 
-class ProductStep(Step):
+class ProductStep(FusedStep):
     """A product, or two that share a factor, with all else as the epilogue."""
 
     def __init__(self, cut: Cut, trace: Trace, target: Target, options: Options) -> None:

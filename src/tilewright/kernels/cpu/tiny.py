@@ -25,14 +25,14 @@ _AHEAD_BYTES = 2048
 
 
 @dataclass(frozen=True)
-class Config:
+class TinyConfig:
     sizes: tuple[int, int, int]
     lanes: int
     patch: tuple[int, int]  # rows, and vectors, of sums in registers
     spans: tuple[int, int, int]  # elements in one matrix of a, b and out; 0 where prefetching would not pay
 
 
-def tiny_gemm(k: Builder, form: Form, config: Config) -> None:
+def tiny_gemm(k: Builder, form: Form, config: TinyConfig) -> None:
     """A workgroup takes a run of matrices, and fetches later ones while it multiplies."""
     (m, n, depth), dtype, patch_rows = config.sizes, form.accumulator, config.patch[0]
     operands, share = Operands(k, form), k.argument("share")
@@ -52,7 +52,7 @@ def tiny_gemm(k: Builder, form: Form, config: Config) -> None:
             _multiply_band(one, b, m - m % patch_rows, m % patch_rows, config)
 
 
-def _multiply_band(operands: Operands, b: Tensor, row: Index, count: int, config: Config) -> None:
+def _multiply_band(operands: Operands, b: Tensor, row: Index, count: int, config: TinyConfig) -> None:
     """So many rows of one product, a patch at a time."""
     k, (m, n, depth), width = operands.m.k, config.sizes, config.patch[1] * config.lanes
     ahead = ceil_div(_AHEAD_BYTES // operands.form.accumulator.size, max(*config.spans, 1))
@@ -144,7 +144,7 @@ class Tiny(Instance[Cpu]):
             each.shape[-2] * each.shape[-1] * (0 < each.strides[-3] <= 2 * each.shape[-2] * each.shape[-1])
             for each in (batch.a, batch.b, batch.out)
         )
-        config = Config(
+        config = TinyConfig(
             (batch.m, batch.n, batch.k), chip.lanes(form.accumulator), _best_patch(batch, chip), (a, b, out)
         )
         share = ceil_div(batch.batch, groups_for(seconds))

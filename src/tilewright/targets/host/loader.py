@@ -27,7 +27,7 @@ def _jit(generation: int) -> binding.LLJIT:
     return binding.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
-class Library:
+class LoadedObject:
     """Object code, which stays loaded as long as this lives."""
 
     def __init__(self, code: bytes, *symbols: str) -> None:
@@ -48,4 +48,4 @@ class Library:
 
 def load(code: bytes, *symbols: str) -> list[int]:
     """The addresses of `symbols`, which stay valid for the life of the process."""
-    return immortal(Library(code, *symbols)).addresses
+    return immortal(LoadedObject(code, *symbols)).addresses

@@ -75,7 +75,7 @@ class HostTarget(NativeTarget):
 
     def _load(self, kernel: Kernel) -> Loaded:
         binary = self.binary(kernel)
-        library = loader.Library(binary.code, kernel.name)
+        library = loader.LoadedObject(binary.code, kernel.name)
         return Loaded(library.addresses[0], replace(binary, code=b""), library)
 
     def loaded(self, launch: Launch) -> Loaded:
