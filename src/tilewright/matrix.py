@@ -7,8 +7,8 @@ from functools import cached_property
 from math import gcd, prod
 
 from tilewright.arrays.dtypes import DType
-from tilewright.arrays.scaled import Block
 from tilewright.arrays.view import ALIGNMENT, View, contiguous_strides, span
+from tilewright.formats.format import Block
 from tilewright.integers import ceil_div, round_up
 
 

@@ -9,9 +9,10 @@ import torch
 
 import tilewright as tw
 from tilewright.arrays.dtypes import BYTE_TYPES, FACTOR_TYPES, RESULT_TYPES, e2m1, e4m3, e5m2, e8m0, i8
-from tilewright.arrays.scaled import ScaledArray, scale_shape
 from tilewright.check import verify
 from tilewright.check.spaces import NumPySpace
+from tilewright.formats.array import QuantizedArray
+from tilewright.formats.format import scale_shape
 
 
 def drawn(shape, dtype, seed=0):
@@ -206,7 +207,7 @@ def quantised(shape, dtype, block, put=np.asarray, packed_axis=None):
     if packed_axis:
         codes = data.view(np.uint8).swapaxes(packed_axis, -1)
         data, scale = (codes[..., ::2] | codes[..., 1::2] << 4).swapaxes(packed_axis, -1), scale.view(np.uint8)
-    return ScaledArray(put(data), put(scale), block, packed_axis=packed_axis or -1), values
+    return QuantizedArray(put(data), put(scale), block, packed_axis=packed_axis or -1), values
 
 
 @pytest.mark.parametrize("block", [None, (1, -1), (-1, 1), (1, 32), (4, 128)], ids=str)

@@ -5,10 +5,10 @@ from math import prod
 from typing import Any
 
 from tilewright.arrays.dtypes import DType, as_dtype, result_type
-from tilewright.arrays.scaled import Encoding
 from tilewright.arrays.view import CPU, Device, View
 from tilewright.bench import memory
 from tilewright.bench.operands import Terms
+from tilewright.formats.format import Format
 from tilewright.graph.activations import silu
 from tilewright.graph.expression import Product
 from tilewright.planning.request import Request, Scaling, kind_of
@@ -141,7 +141,7 @@ class Case:
         for name, block, conjugated in zip("ab", terms.blocks, terms.conjugated, strict=True):
             view, scale = views[name], views.get(f"{name}_scale")
             factors.append(replace(view, dtype=view.dtype.conjugate) if conjugated else view)
-            scalings.append(Scaling(scale, Encoding(view.dtype, scale.dtype, block, (1, 1))) if scale else None)
+            scalings.append(Scaling(scale, Format(view.dtype, scale.dtype, block, (1, 1))) if scale else None)
         addends = views.get("c"), views.get("bias")
         scalars = kind_of(terms.alpha), kind_of(terms.beta) or None
         return Request(

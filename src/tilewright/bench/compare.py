@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.arrays.scaled import ScaledArray
 from tilewright.bench.arena import arena_for
 from tilewright.bench.contest import OURS, Contest, Kernel
 from tilewright.bench.standings import Comparison
 from tilewright.bench.timing import ROUNDS
+from tilewright.formats.array import QuantizedArray
 from tilewright.products.matmul import matmul
 
 
@@ -50,7 +50,7 @@ def compare(
         raise ValueError(f"the name '{OURS}' is taken: give that peer another")
     if not isinstance(rounds, int) or rounds < 1:
         raise ValueError(f"rounds is {rounds!r}, but a speed takes at least one round of timing")
-    with arena_for(a.data if isinstance(a, ScaledArray) else a, graphs=graphs) as arena:
+    with arena_for(a.data if isinstance(a, QuantizedArray) else a, graphs=graphs) as arena:
         out = options.pop("out", None)
         if out is not None and out is options.get("c"):
             raise ValueError("out cannot be c, since it is filled with NaN: let fn read c from an array of its own")

@@ -9,7 +9,6 @@ from statistics import median
 from typing import Any, TypeAlias
 
 from tilewright.arrays.dtypes import as_dtype, promote
-from tilewright.arrays.scaled import ScaledArray
 from tilewright.bench import memory
 from tilewright.bench.arena import Arena, Replica
 from tilewright.bench.case import Case
@@ -18,6 +17,7 @@ from tilewright.bench.peers import refusal
 from tilewright.bench.standings import Comparison, Standing
 from tilewright.bench.timing import race
 from tilewright.bench.trials import Fault, Stand, converted
+from tilewright.formats.array import QuantizedArray
 from tilewright.products.matmul import matmul
 
 Kernel: TypeAlias = Callable[[Any, Any, Any], object]  # of a, b and out
@@ -28,7 +28,7 @@ class Contest:
     def __init__(self, arena: Arena, a: Any, b: Any, out: Any, accumulate: Any, options: dict[str, Any]) -> None:
         self._arena = arena
         self._arrays = arrays = converted(a, arena.adopt), converted(b, arena.adopt), converted(out, arena.adopt)
-        parts = [(each.data, each.scale) if isinstance(each, ScaledArray) else (each,) for each in arrays]
+        parts = [(each.data, each.scale) if isinstance(each, QuantizedArray) else (each,) for each in arrays]
         size = sum(Replica.size_of(array) for part in parts for array in part)
         self._set_count = arena.rig.set_count(size)
         if (needed := (self._set_count + memory.HEADROOM) * size) > (free := arena.rig.free_bytes()):
@@ -86,7 +86,7 @@ class Contest:
         (a, b, _), get = self._arrays, self._adopted.get
         c, bias, alpha = get("c"), get("bias"), get("alpha", 1)
         beta: Any = int(c is not None) if get("beta") is None else get("beta")
-        is_plain = not any(isinstance(each, ScaledArray) for each in (a, b))
+        is_plain = not any(isinstance(each, QuantizedArray) for each in (a, b))
         if not is_plain or _is_array(alpha) or _is_array(beta) or isinstance(c, Complex) or isinstance(bias, Complex):
             return {}
         terms, element = (
@@ -102,7 +102,7 @@ class Contest:
 
     def _flops(self) -> int:
         a, b, out = self._arrays
-        is_complex = any(as_dtype(x.dtype, "a factor").is_complex for x in (a, b) if not isinstance(x, ScaledArray))
+        is_complex = any(as_dtype(x.dtype, "a factor").is_complex for x in (a, b) if not isinstance(x, QuantizedArray))
         return int((8 if is_complex else 2) * prod(out.shape) * a.shape[-1])
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from tilewright.arrays.scaled import Block
+from tilewright.formats.format import Block
 from tilewright.products.quantize import Quantized
 
 _ARRAYS = ("a", "b", "out", "bias", "c", "a_scale", "b_scale", "up")

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.arrays.scaled import WHOLE, Block
 from tilewright.bench import memory
 from tilewright.bench.operands import Call, Contender, OperandSet
+from tilewright.formats.format import WHOLE, Block
 
 _NUMPY_ACTIVATIONS: dict[str, Callable[[Any], object]] = {
     "relu": lambda z: np.maximum(z, 0, out=z),

@@ -8,12 +8,12 @@ from typing import Any, Literal
 import numpy as np
 
 from tilewright.arrays.dtypes import ARRAY_TYPES, DType, as_dtype, e2m1x2
-from tilewright.arrays.scaled import ScaledArray
 from tilewright.bench.arena import Replica
 from tilewright.bench.operands import Contender, OperandSet
 from tilewright.bench.rig import Rig
 from tilewright.check import Verdict, verify
 from tilewright.check.judging import verify_whole_numbers
+from tilewright.formats.array import QuantizedArray
 from tilewright.products.quantize import Quantized
 
 Data = Literal["the given data", "random data", "small integers"]
@@ -36,8 +36,8 @@ class Fault:
 
 
 def converted(operand: Any, convert: Callable[[Any], Any]) -> Any:
-    if isinstance(operand, ScaledArray):
-        return Quantized.unchecked(convert(operand.data), convert(operand.scale), operand.encoding)
+    if isinstance(operand, QuantizedArray):
+        return Quantized.unchecked(convert(operand.data), convert(operand.scale), operand.format)
     return convert(operand)
 
 
@@ -52,7 +52,7 @@ class _FactorReplica:
             return self._replicas[-1].array
 
         self.value = converted(original, replicate)
-        self._types = original.encoding[:2] if isinstance(original, ScaledArray) else (self._replicas[0].dtype,)
+        self._types = original.format[:2] if isinstance(original, QuantizedArray) else (self._replicas[0].dtype,)
 
     def fill(self, data: Data) -> None:
         codes, *scales = self._replicas

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from tilewright.arrays.dtypes import RESULT_TYPES, DType, as_dtype, bf16, c64, c128, f16, f32, f64, i32, i64
-from tilewright.arrays.scaled import ScaledArray
 from tilewright.check.activations import ACTIVATIONS, Activation
 from tilewright.check.precision import ErrorModel, checked_mode
 from tilewright.check.spaces import ArraySpace, NumPySpace, dtype_of, space_for
 from tilewright.check.values import FactorValues, Values
+from tilewright.formats.array import QuantizedArray
 
 # Options of matmul that choose how and where it runs. Every choice is held to the same bounds.
 _IGNORED = frozenset({"split_k", "batch_invariant", "instance", "target", "stream", "out"})
@@ -79,7 +79,7 @@ def read_claim(
 
     result = np.asarray(result) if isinstance(result, np.generic) else result  # that of two vectors
     extras = {name: each for name, each in (("c", c), ("bias", bias)) if each is not None}
-    arrays = [(name, each.data if isinstance(each, ScaledArray) else each) for name, each in (("a", a), ("b", b))]
+    arrays = [(name, each.data if isinstance(each, QuantizedArray) else each) for name, each in (("a", a), ("b", b))]
     space = space_for([*arrays, ("result", result), *(pair for pair in extras.items() if not _is_number(pair[1]))])
     a, b, result = FactorValues.of(space, a, "a"), FactorValues.of(space, b, "b"), space.adopt(result, "result")
     out = dtype_of(result, "result", RESULT_TYPES)

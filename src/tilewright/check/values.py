@@ -9,8 +9,9 @@ from typing import Any, Self
 import numpy as np
 
 from tilewright.arrays.dtypes import FACTOR_TYPES, DType, e2m1, e2m1x2
-from tilewright.arrays.scaled import WHOLE, Block, ScaledArray
 from tilewright.check.spaces import Array, ArraySpace, dtype_of
+from tilewright.formats.array import QuantizedArray
+from tilewright.formats.format import WHOLE, Block
 
 _ENDLESS = 1 << 62  # the side of a block that covers a whole axis
 
@@ -68,14 +69,14 @@ class FactorValues:
 
     @classmethod
     def of(cls, space: ArraySpace, given: Any, argument: str) -> Self:
-        if not isinstance(given, ScaledArray):
+        if not isinstance(given, QuantizedArray):
             array = space.adopt(given, argument)
             return cls(Values.of(space, array, dtype_of(array, argument, FACTOR_TYPES)), tuple(array.shape))
-        encoding = given.encoding
-        data = Values.of(space, space.adopt(given.data, argument), encoding.dtype)
-        scale = Values.of(space, space.adopt(given.scale, f"{argument}.scale"), encoding.scale_dtype)
-        rows, columns = (_ENDLESS if side == WHOLE else side for side in encoding.block or (WHOLE, WHOLE))
-        return cls(data, given.shape, scale, (rows, columns), encoding.packing)
+        format = given.format
+        data = Values.of(space, space.adopt(given.data, argument), format.dtype)
+        scale = Values.of(space, space.adopt(given.scale, f"{argument}.scale"), format.scale_dtype)
+        rows, columns = (_ENDLESS if side == WHOLE else side for side in format.block or (WHOLE, WHOLE))
+        return cls(data, given.shape, scale, (rows, columns), format.packing)
 
     @property
     def dtype(self) -> DType:

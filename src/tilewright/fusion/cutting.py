@@ -26,7 +26,7 @@ def _are_dual(first: Contraction, second: Contraction) -> bool:
     def layout(factor: Factor) -> object:
         return (
             replace(factor.data.view, alignment=0, writable=True),
-            factor.encoding,
+            factor.format,
             factor.scale and factor.scale.view.shape,
         )
 

@@ -13,8 +13,8 @@ import numpy as np
 
 import tilewright.fusion.operations  # noqa: F401, which fills the table that traced values look in
 from tilewright.arrays.libraries import LIBRARY_OF_TYPE
-from tilewright.arrays.scaled import ScaledArray
 from tilewright.float_mode import in_ieee_mode
+from tilewright.formats.array import QuantizedArray
 from tilewright.fusion.program import Fixed, FusedOp, Settings
 from tilewright.fusion.steps import Tiling
 from tilewright.fusion.traced import Traced, TracedQuantized, check_current
@@ -105,7 +105,7 @@ def _sorted_out(name: str, value: Any) -> tuple[Any, Any]:
         return kind(plain), kind
     if isinstance(value, tuple | list) and any(hasattr(each, "__dlpack__") for each in value):
         raise TypeError(f"{name} is a {type(value).__name__} of arrays: pass each as an argument of its own")
-    if isinstance(value, ScaledArray) or (hasattr(plain, "shape") and not isinstance(value, type | np.dtype)):
+    if isinstance(value, QuantizedArray) or (hasattr(plain, "shape") and not isinstance(value, type | np.dtype)):
         return value, None
     try:
         hash(fixed := Fixed(value, _with_types(value)))

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright.arrays.dtypes import ELEMENT_TYPES, as_dtype, u8
-from tilewright.arrays.scaled import Encoding
 from tilewright.arrays.view import View
+from tilewright.formats.format import Format
 from tilewright.fusion.cutting import cut
 from tilewright.fusion.promotion import check_fits, of_number, working
 from tilewright.fusion.steps import ElementwiseStep, ProductStep, Tiling
@@ -55,14 +55,14 @@ class FusedOp(Op):
     def __init__(
         self,
         views: Mapping[str, View],
-        encodings: Mapping[str, Encoding],
+        formats: Mapping[str, Format],
         owner: Any,
         keywords: tuple[str, ...],
         *outline: tuple[str, type | Fixed | None],
     ) -> None:
         """`owner` refers weakly to the `Fused`. Each argument has a name, and a number's type or None for an array."""
         function, settings = owner()._function, owner()._settings
-        super().__init__(views, encodings, settings.target)
+        super().__init__(views, formats, settings.target)
         self.numbers = [name for name, kind in outline if isinstance(kind, type)]
         trace = Trace(self.device, [*views, *self.numbers])
         stand_ins, positional = [self._stand_in(trace, *each) for each in outline], len(outline) - len(keywords)
@@ -97,7 +97,7 @@ class FusedOp(Op):
             as_dtype(view.dtype, name, ELEMENT_TYPES)
             return Traced.of(trace, Stored(buffer, view))
         scale = Stored(trace.names.index(f"{name}.scale"), scaling.scale)
-        return TracedQuantized(trace, Stored(buffer, view), scale, scaling.encoding)
+        return TracedQuantized(trace, Stored(buffer, view), scale, scaling.format)
 
     @property
     def slots(self) -> Sequence[str]:

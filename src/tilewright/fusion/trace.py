@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tilewright.arrays.dtypes import DType
-from tilewright.arrays.scaled import Encoding
 from tilewright.arrays.view import Device, View
+from tilewright.formats.format import Format
 from tilewright.graph.expression import Expression, Input
 from tilewright.planning.request import Number, Request, Scaling
 
@@ -33,11 +33,11 @@ class Stored:
 class Factor(NamedTuple):
     data: Stored  # if it is packed, with the shape of its values
     scale: Stored | None = None
-    encoding: Encoding | None = None
+    format: Format | None = None
 
     @property
     def scaling(self) -> Scaling | None:
-        return Scaling(self.scale.view, self.encoding) if self.scale and self.encoding else None
+        return Scaling(self.scale.view, self.format) if self.scale and self.format else None
 
 
 @dataclass(frozen=True)

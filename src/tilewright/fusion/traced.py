@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tilewright.arrays.dtypes import DType
-from tilewright.arrays.scaled import Encoding
+from tilewright.formats.format import Format
 from tilewright.fusion.promotion import Typed, kind_of, working
 from tilewright.fusion.trace import Contraction, Factor, Stored, Trace, TraceError, moved
 from tilewright.graph.expression import Expression, Input, Scalar, convert
@@ -212,7 +212,7 @@ class TracedQuantized:
     trace: Trace
     data: Stored
     scale: Stored
-    encoding: Encoding
+    format: Format
 
     __array_ufunc__ = None
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
@@ -229,9 +229,9 @@ class TracedQuantized:
         def swapped(array: Stored) -> Stored:
             return _changed(array, lambda each: each.swapaxes(-1, -2)) if len(array.view.shape) > 1 else array
 
-        block, packing = self.encoding.block, self.encoding.packing
-        encoding = self.encoding._replace(block=block and block[::-1], packing=packing[::-1])
-        return TracedQuantized(self.trace, swapped(self.data), swapped(self.scale), encoding)
+        block, packing = self.format.block, self.format.packing
+        format = self.format._replace(block=block and block[::-1], packing=packing[::-1])
+        return TracedQuantized(self.trace, swapped(self.data), swapped(self.scale), format)
 
 
 def multiplied(a: Traced | TracedQuantized, b: Traced | TracedQuantized) -> Traced:
@@ -240,7 +240,7 @@ def multiplied(a: Traced | TracedQuantized, b: Traced | TracedQuantized) -> Trac
     trace.count_operation(b.trace)
     check_current(a, b)
     factors = (
-        Factor(x.in_memory(x.typed.dtype)) if isinstance(x, Traced) else Factor(x.data, x.scale, x.encoding)
+        Factor(x.in_memory(x.typed.dtype)) if isinstance(x, Traced) else Factor(x.data, x.scale, x.format)
         for x in (a, b)
     )
     product = Contraction(*factors)

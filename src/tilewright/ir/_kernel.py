@@ -49,11 +49,11 @@ class _Launching(Op):
     takes_copies, schedule = False, Schedule(())
 
     def __init__(
-        self, views: Mapping[str, View], encodings: Any, owner: Any, target: Any, groups: int, shared_bytes: int | None
+        self, views: Mapping[str, View], formats: Any, owner: Any, target: Any, groups: int, shared_bytes: int | None
     ) -> None:
         """`owner` is a weak reference to the kernel. Without `groups` it launches nothing."""
         is_on_host, kernel = next(iter(views.values())).device == CPU, owner()
-        super().__init__(views, encodings, _HOST_DEFAULT if target is None and is_on_host else target)
+        super().__init__(views, formats, _HOST_DEFAULT if target is None and is_on_host else target)
         self.refuse_quantised(*views)
         self.traced = kernel._specialised(self.target, [*views.values()], shared_bytes or 0)
         if self.traced.has_dynamic_array and shared_bytes is None:

@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tilewright.arrays.dtypes import FACTOR_TYPES, RESULT_TYPES, DType, as_dtype, i8, i32, i64, result_type
-from tilewright.arrays.scaled import Encoding
 from tilewright.arrays.view import View
+from tilewright.formats.format import Format
 from tilewright.graph.activations import ACTIVATIONS
 from tilewright.graph.expression import Constant, Expression, Gated, Input, Product, Scalar, apply
 from tilewright.matrix import Matrix
@@ -40,7 +40,7 @@ class Scaling(NamedTuple):
     """What makes a factor a quantised one."""
 
     scale: View
-    encoding: Encoding
+    format: Format
 
 
 def scaled_sum(terms: Iterable[tuple[str, View | Number, Expression]]) -> Expression:
@@ -173,9 +173,9 @@ class Request:
         factor = Matrix.of(slot, view) if len(view.shape) > 1 else Matrix.of(slot, view).with_axis(0)
         factor = factor.broadcast((*self._batch, *factor.shape[-2:]))
         if scaling is not None:
-            encoding, scale = scaling.encoding, Matrix.of(f"{slot}.scale", scaling.scale)
-            scale = replace(scale.broadcast(factor.shape), dtype=encoding.scale_dtype, block=encoding.scale_block)
-            factor = replace(factor, block=encoding.packing, scale=scale)
+            format, scale = scaling.format, Matrix.of(f"{slot}.scale", scaling.scale)
+            scale = replace(scale.broadcast(factor.shape), dtype=format.scale_dtype, block=format.scale_block)
+            factor = replace(factor, block=format.packing, scale=scale)
         return factor.transposed if slot == "b" and len(view.shape) == 1 else factor
 
     def like_result(self, slot: str, view: View) -> Matrix:

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from tilewright.arrays.dtypes import as_dtype, bf16, f16, f32, f64
-from tilewright.arrays.scaled import Encoding
 from tilewright.arrays.view import View
+from tilewright.formats.format import Format
 from tilewright.integers import round_up
 from tilewright.kernels.interaction import instances_for
 from tilewright.kernels.interaction.problem import MAX_SIDE, Interaction, Pairs
@@ -110,14 +110,14 @@ class InteractionOp(Op):
     def __init__(
         self,
         views: Mapping[str, View],
-        encodings: Mapping[str, Encoding],
+        formats: Mapping[str, Format],
         target: Any,
         order: Any = "lower",
         diagonal: Any = False,
         pad_to: Any = 1,
         instance: Any = None,
     ) -> None:
-        super().__init__(views, encodings, target)
+        super().__init__(views, formats, target)
         self.refuse_quantised(*views)
         x, sparse = views["x"], views.get("sparse")
         if not isinstance(order, str) or order not in ("lower", "upper"):

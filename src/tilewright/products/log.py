@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.arrays.dtypes import DType, bf16, c64, c128, f16, f32, f64, i8, i32
-from tilewright.arrays.scaled import WHOLE
 from tilewright.arrays.view import CPU, Device
+from tilewright.formats.format import WHOLE
 from tilewright.matrix import Matrix
 from tilewright.planning.request import Number, Request, Scaling
 from tilewright.products.bench_lines import COMPUTE_TYPE_OF_MODE, Fields, hipblaslt_line, rocblas_line, type_name
@@ -161,8 +161,8 @@ def _bias_source(bias: Matrix | None) -> tuple[str, str | None]:
 
 def _scale_mode(scaling: Scaling, depth_axis: int) -> tuple[int, str | None]:
     """hipBLASLt's number for one scale, a vector of them or blocks; and the block, as across K by along K."""
-    block = scaling.encoding.block or (WHOLE, WHOLE)
+    block = scaling.format.block or (WHOLE, WHOLE)
     across, along = block[-3 - depth_axis], block[depth_axis]
     if along == WHOLE and across in (WHOLE, 1):
         return 1 if across == WHOLE else 2, None
-    return 3, f"{across}x{along}:{scaling.encoding.scale_dtype}"
+    return 3, f"{across}x{along}:{scaling.format.scale_dtype}"

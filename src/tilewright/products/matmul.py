@@ -7,9 +7,10 @@ from typing import Any
 
 from tilewright.arrays.dtypes import RESULT_TYPES, as_dtype
 from tilewright.arrays.libraries import library_of
-from tilewright.arrays.scaled import Encoding, ScaledArray
 from tilewright.arrays.view import View
 from tilewright.float_mode import in_ieee_mode
+from tilewright.formats.array import QuantizedArray
+from tilewright.formats.format import Format
 from tilewright.planning.options import Options
 from tilewright.planning.ranking import Candidate
 from tilewright.planning.request import Number, Request, kind_of
@@ -36,14 +37,14 @@ class Matmul(GemmOp):
     def __init__(
         self,
         views: Mapping[str, View],
-        encodings: Mapping[str, Encoding],
+        formats: Mapping[str, Format],
         kinds: tuple[tuple[str, Number], ...],
         target: Any,
         out_dtype: Any,
         activation: Any,
         *options: Any,
     ) -> None:
-        super().__init__(views, encodings, target)
+        super().__init__(views, formats, target)
         self.refuse_quantised("out", *_TERMS)
         self.numbers, given = [name for name, _ in kinds], {"alpha": Number.ONE, **dict(kinds), **views}
         out_dtype = None if out_dtype is None else as_dtype(out_dtype, "out_dtype", RESULT_TYPES)
@@ -134,8 +135,8 @@ def matmul(
 class _Planned(Matmul):
     """Its first setting is the factors that it was planned for, and the choice, which a tuning file may change."""
 
-    def __init__(self, views: Any, encodings: Any, planned: tuple[str, ...], *settings: Any) -> None:
-        super().__init__(views, encodings, *settings)
+    def __init__(self, views: Any, formats: Any, planned: tuple[str, ...], *settings: Any) -> None:
+        super().__init__(views, formats, *settings)
         for name, was, now in zip("ab", planned[:2], _factors(self), strict=True):
             if was != now:
                 raise ValueError(f"this plan is for {name} as {was}, not {now}: make another, or use tw.matmul")
@@ -200,7 +201,7 @@ class MatmulPlan:
         terms = dict(zip(_TERMS, (c, bias, alpha, beta), strict=True))
         arrays, numbers, settings = self._call(a, b, out, (*terms.values(),))
         stream, unbound = self._stream if stream is None else stream, partial(self, a, b, stream=stream, **terms)
-        if (library := library_of(a.data if isinstance(a, ScaledArray) else a, "a")).is_lent:
+        if (library := library_of(a.data if isinstance(a, QuantizedArray) else a, "a")).is_lent:
             return partial(unbound, out=out)
         described(library, arrays)  # which refuses those that would have to be copied
         if out is None:

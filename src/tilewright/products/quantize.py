@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.arrays.dtypes import BYTE_TYPES, DType, as_dtype, bf16, e2m1, e2m1x2, e8m0, f16, f32, f64
-from tilewright.arrays.scaled import Block, Encoding, ScaledArray, as_block, scale_shape, swapped, unpacked_shape
 from tilewright.arrays.view import View
+from tilewright.formats.array import QuantizedArray, swapped
+from tilewright.formats.format import Block, Format, as_block, scale_shape, unpacked_shape
 from tilewright.kernels.quantize import dequantizing, quantizing
 from tilewright.matrix import Matrix
 from tilewright.runtime.dispatch import run
@@ -18,7 +19,7 @@ from tilewright.targets.launch import Schedule
 _PLAIN_TYPES = (f16, bf16, f32, f64)
 
 
-class Quantized(ScaledArray):
+class Quantized(QuantizedArray):
     """Narrow codes with a scale for each block of them: the values are `data * scale`. An operand of `matmul`.
 
     Args:
@@ -60,8 +61,8 @@ class _Recoding(Op):
 
     gives_bytes, schedule = True, Schedule(())
 
-    def __init__(self, views: Mapping[str, View], encodings: Mapping[str, Encoding], target: str | None) -> None:
-        super().__init__(views, encodings, target)
+    def __init__(self, views: Mapping[str, View], formats: Mapping[str, Format], target: str | None) -> None:
+        super().__init__(views, formats, target)
         name, first = next(iter(views.items()))
         if not first.shape:
             raise ValueError(f"{name} is a scalar: reshape it to have at least one axis")
@@ -82,30 +83,30 @@ class _Recoding(Op):
 
 
 class _Quantizing(_Recoding):
-    def __init__(self, views: Any, encodings: Any, target: Any, dtype: Any, block: Block | None, scales: Any) -> None:
-        super().__init__(views, encodings, target)
+    def __init__(self, views: Any, formats: Any, target: Any, dtype: Any, block: Block | None, scales: Any) -> None:
+        super().__init__(views, formats, target)
         self.refuse_quantised("x")
         x = self.views["x"]
         as_dtype(x.dtype, "x", _PLAIN_TYPES)
         dtype = as_dtype(dtype, "dtype", (*BYTE_TYPES, e2m1x2)).plain
         scale_dtype = as_dtype(scales, "scale_dtype", (f32, e8m0))
         pairs = 2 if dtype is e2m1 and x.shape[-1] % 2 == 0 else 1
-        encoding = Encoding(e2m1x2 if pairs == 2 else dtype, scale_dtype, block, (1, pairs))
-        data = self.result("data", encoding.dtype, (*x.shape[:-1], x.shape[-1] // pairs))
+        format = Format(e2m1x2 if pairs == 2 else dtype, scale_dtype, block, (1, pairs))
+        data = self.result("data", format.dtype, (*x.shape[:-1], x.shape[-1] // pairs))
         scale = self.result("data.scale", scale_dtype, scale_shape(x.shape, block))
-        source, codes = self.along_rows(_matrix("x", x)), self.along_rows(_codes(data, scale, encoding))
+        source, codes = self.along_rows(_matrix("x", x)), self.along_rows(_codes(data, scale, format))
         self.schedule = quantizing(source, codes, block[::-1] if block and self.is_flipped else block, self.target.chip)
-        self.finish = lambda made: Quantized.unchecked(self.turned(made, 0), self.turned(made, 1), encoding)
+        self.finish = lambda made: Quantized.unchecked(self.turned(made, 0), self.turned(made, 1), format)
 
 
 class _Dequantizing(_Recoding):
-    def __init__(self, views: Any, encodings: Any, target: Any, dtype: Any) -> None:
-        super().__init__(views, encodings, target)
-        (data, scale), encoding = views.values(), encodings["data"]
-        encoding.check(data, scale, "this array")
-        shape = unpacked_shape(data.shape, encoding.packing)
+    def __init__(self, views: Any, formats: Any, target: Any, dtype: Any) -> None:
+        super().__init__(views, formats, target)
+        (data, scale), format = views.values(), formats["data"]
+        format.check(data, scale, "this array")
+        shape = unpacked_shape(data.shape, format.packing)
         out = self.along_rows(_matrix("out", self.result("out", as_dtype(dtype, "dtype", _PLAIN_TYPES), shape)))
-        self.schedule = dequantizing(self.along_rows(_codes(data, scale, encoding)), out, self.target.chip)
+        self.schedule = dequantizing(self.along_rows(_codes(data, scale, format)), out, self.target.chip)
         self.finish = lambda made: self.turned(made, 0)
 
 
@@ -123,11 +124,11 @@ def _goes_down(matrix: Matrix) -> bool:
     return rows > 1 and (columns == 1 or not matrix.row_major)
 
 
-def _codes(data: View, scale: View, encoding: Encoding) -> Matrix:
+def _codes(data: View, scale: View, format: Format) -> Matrix:
     codes = _matrix("data", data)
-    shape = unpacked_shape(codes.shape, encoding.packing)
+    shape = unpacked_shape(codes.shape, format.packing)
     scales = _matrix("data.scale", scale)
-    rows, columns = encoding.scale_block
+    rows, columns = format.scale_block
     covered = (*shape[:-2], scales.shape[-2] * rows, scales.shape[-1] * columns)  # by all the scales
-    scales = replace(scales.broadcast(covered), dtype=encoding.scale_dtype, block=(rows, columns))
-    return replace(codes, dtype=encoding.dtype, shape=shape, block=encoding.packing, scale=scales)
+    scales = replace(scales.broadcast(covered), dtype=format.scale_dtype, block=(rows, columns))
+    return replace(codes, dtype=format.dtype, shape=shape, block=format.packing, scale=scales)

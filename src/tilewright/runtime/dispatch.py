@@ -72,7 +72,7 @@ class Prepared:
 
 
 def run(kind: type[Op], arrays: Arrays, numbers: Values, settings: tuple[Any, ...], stream: Any = None) -> Any:
-    """Compute `kind(views, encodings, *settings)` on these arrays. The settings say all that matters of the numbers."""
+    """Compute `kind(views, formats, *settings)` on these arrays. The settings say all that matters of the numbers."""
     try:
         signature, addresses = read((*arrays.values(),))
         prepared = ready.get((kind, settings, signature, *arrays))

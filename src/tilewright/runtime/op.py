@@ -9,8 +9,8 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any, ClassVar
 
-from tilewright.arrays.scaled import Encoding, unpacked_shape
 from tilewright.arrays.view import View
+from tilewright.formats.format import Format, unpacked_shape
 from tilewright.integers import round_up
 from tilewright.matrix import Matrix
 from tilewright.planning.request import Scaling
@@ -24,7 +24,7 @@ from tilewright.targets.target import Target
 class Op(ABC):
     """A subclass takes its settings after these arguments, checks all, and says in `results` what to allocate.
 
-    A quantised operand has an encoding, and a view for each of its parts: "a", "a.scale".
+    A quantised operand has a format, and a view for each of its parts: "a", "a.scale".
     """
 
     result_names: ClassVar[tuple[str, ...]] = ("out",)  # of the arrays that it writes, if the caller passes them
@@ -35,8 +35,8 @@ class Op(ABC):
     numbers: Sequence[str] = ()  # the names of those that a call passes by value
     finish: Callable[[list[Any]], Any] = itemgetter(0)  # from the new results and the given ones to what is returned
 
-    def __init__(self, views: Mapping[str, View], encodings: Mapping[str, Encoding], target: Any) -> None:
-        self.views, self.encodings, self.results = views, encodings, dict[str, View]()
+    def __init__(self, views: Mapping[str, View], formats: Mapping[str, Format], target: Any) -> None:
+        self.views, self.formats, self.results = views, formats, dict[str, View]()
         first = next(iter(views))
         self.device = views[first].device
         for name, view in views.items():
@@ -49,18 +49,18 @@ class Op(ABC):
         return cls.result_names
 
     def refuse_quantised(self, *names: str) -> None:
-        for name in self.encodings:
+        for name in self.formats:
             if name in names:
                 raise TypeError(f"{name} must be a NumPy, torch, CuPy, JAX or DLPack array, not Quantized")
 
     def operand(self, name: str) -> tuple[View, Scaling | None]:
         """The view has the shape of the values, however they are packed."""
-        stored, encoding = self.views[name], self.encodings.get(name)
-        if encoding is None:
+        stored, format = self.views[name], self.formats.get(name)
+        if format is None:
             return stored, None
-        encoding.check(stored, scale := self.views[f"{name}.scale"], name)
-        values = replace(stored, dtype=encoding.dtype, shape=unpacked_shape(stored.shape, encoding.packing))
-        return values, Scaling(scale, encoding)
+        format.check(stored, scale := self.views[f"{name}.scale"], name)
+        values = replace(stored, dtype=format.dtype, shape=unpacked_shape(stored.shape, format.packing))
+        return values, Scaling(scale, format)
 
     @property
     def slots(self) -> Sequence[str]:

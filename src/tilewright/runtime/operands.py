@@ -18,15 +18,16 @@ from tilewright.arrays.libraries import (
     library_of,
     stream_handle,
 )
-from tilewright.arrays.scaled import Encoding, ScaledArray
 from tilewright.arrays.view import View
+from tilewright.formats.array import QuantizedArray
+from tilewright.formats.format import Format
 from tilewright.process import delaying_forks
 from tilewright.targets.launch import Values
 
 Arrays: TypeAlias = Mapping[str, Any]
 
 # Each other field of a quantised array is one of its arrays, or None. The first goes by the operand's own name.
-_PARTS = [field.name for field in fields(ScaledArray) if field.name != "encoding"]
+_PARTS = [field.name for field in fields(QuantizedArray) if field.name != "format"]
 _parts_of = attrgetter(*_PARTS)
 
 
@@ -53,8 +54,8 @@ def _read_in_parts(arrays: Values) -> tuple[object, Values]:
     outline: Values = ()
     parts: Values = ()
     for array in arrays:
-        is_quantised = isinstance(array, ScaledArray)
-        outline += (array.encoding if is_quantised else None,)
+        is_quantised = isinstance(array, QuantizedArray)
+        outline += (array.format if is_quantised else None,)
         for part in _parts_of(array) if is_quantised else (array,):
             outline += (is_absent := is_quantised and part is None,)
             parts += () if is_absent else (part,)
@@ -64,7 +65,7 @@ def _read_in_parts(arrays: Values) -> tuple[object, Values]:
     return (outline, signature), addresses
 
 
-def _named_parts(name: str, array: ScaledArray) -> Iterator[tuple[str, str, Any]]:
+def _named_parts(name: str, array: QuantizedArray) -> Iterator[tuple[str, str, Any]]:
     for field, part in zip(_PARTS, _parts_of(array), strict=True):
         if part is not None:
             yield field, name if field == _PARTS[0] else f"{name}.{field}", part
@@ -74,16 +75,16 @@ def in_parts(arrays: Arrays) -> Arrays:
     """In the order of their addresses."""
     parts: dict[str, Any] = {}
     for name, array in arrays.items():
-        if isinstance(array, ScaledArray):
+        if isinstance(array, QuantizedArray):
             parts |= {its_name: part for _, its_name, part in _named_parts(name, array)}
         else:
             parts[name] = array
     return parts
 
 
-def described(library: Library, arrays: Arrays) -> tuple[dict[str, View], dict[str, Encoding]]:
+def described(library: Library, arrays: Arrays) -> tuple[dict[str, View], dict[str, Format]]:
     views = {name: library.view(part, name) for name, part in in_parts(arrays).items()}
-    return views, {name: array.encoding for name, array in arrays.items() if isinstance(array, ScaledArray)}
+    return views, {name: array.format for name, array in arrays.items() if isinstance(array, QuantizedArray)}
 
 
 def usable(arrays: Arrays, written: Iterable[str], stream: Any, *, copies: bool) -> tuple[Library, Arrays]:
@@ -109,7 +110,7 @@ def usable(arrays: Arrays, written: Iterable[str], stream: Any, *, copies: bool)
 
 def _converted(arrays: Arrays, convert: Callable[[Any, str], Any]) -> Arrays:
     def one(name: str, array: Any) -> Any:
-        if not isinstance(array, ScaledArray):
+        if not isinstance(array, QuantizedArray):
             return convert(array, name)
         vars(new := copy(array)).update(
             {field: convert(x, its_name) for field, its_name, x in _named_parts(name, array)}

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.arrays.dtypes import DType, as_dtype, f32
-from tilewright.arrays.scaled import SCALE_TYPES, WHOLE, Block, scale_shape
 from tilewright.bench.case import Case, Storage
 from tilewright.bench.logs.flags import DTYPES, Flags, UnreadableError
 from tilewright.bench.operands import Terms
+from tilewright.formats.format import SCALE_TYPES, WHOLE, Block, scale_shape
 
 SUITE_OPS = ("swiglu", "forward", "backward")  # the suites' rows that are more than one product
 

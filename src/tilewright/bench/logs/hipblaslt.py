@@ -5,10 +5,10 @@ from functools import lru_cache
 from math import inf
 
 from tilewright.arrays.dtypes import BYTE_TYPES, u8
-from tilewright.arrays.scaled import SCALE_TYPES
 from tilewright.bench.logs import rocblas
 from tilewright.bench.logs.call import LoggedCall, scalar, settled, stored_shapes
 from tilewright.bench.logs.flags import DTYPES, OFF, Flags, Syntax, UnreadableError
+from tilewright.formats.format import SCALE_TYPES
 from tilewright.products.bench_lines import COMPUTE_TYPE_OF_MODE
 
 _REFUSED_SWITCHES = """

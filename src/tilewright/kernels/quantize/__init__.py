@@ -10,8 +10,8 @@ from dataclasses import replace
 from math import gcd, prod
 
 from tilewright.arrays.dtypes import DType, f32, f64
-from tilewright.arrays.scaled import WHOLE, Block
 from tilewright.arrays.view import ALIGNMENT, contiguous_strides
+from tilewright.formats.format import WHOLE, Block
 from tilewright.integers import ceil_div
 from tilewright.kernels.quantize.bodies import ScaleSearch, find_scales, recode
 from tilewright.kernels.quantize.cells import AxisCut, CellGrid, ThreadTile

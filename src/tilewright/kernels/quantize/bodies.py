@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import reduce
 
 from tilewright.arrays.dtypes import DType, e2m1x2, e8m0, f32, f64, i8, i16, i32, i64, u8
-from tilewright.arrays.scaled import Block
 from tilewright.arrays.view import ALIGNMENT
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.builder.conversions import rounded, unpack
+from tilewright.formats.format import Block
 from tilewright.kernels.quantize.cells import Cell, PatchRun, ThreadTile
 from tilewright.kernels.tensor import Tensor
 from tilewright.matrix import Access

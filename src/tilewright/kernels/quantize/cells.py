@@ -14,8 +14,8 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.arrays.dtypes import i32, i64
-from tilewright.arrays.scaled import Block
 from tilewright.builder import Builder, Value
+from tilewright.formats.format import Block
 from tilewright.integers import ceil_div, next_power_of_two
 from tilewright.kernels.operands import batch_arguments, batch_coordinates
 from tilewright.kernels.tensor import Tensor
