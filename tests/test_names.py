@@ -9,7 +9,7 @@ import tilewright
 PACKAGE = Path(tilewright.__file__).parent
 # Each class of `tw.ir` is the checked, public form of the builder's, and each `Tiny` is that family on one device.
 ONE_INTERFACE = {"Builder", "Value", "Variable", "Tiny"}
-STILL_SHARED = {"Config", "Kernel", "Step"}
+STILL_SHARED = {"Kernel"}
 
 
 def test_no_two_classes_share_a_name_unless_they_implement_one_interface():

@@ -11,7 +11,7 @@ from tilewright.builder.fragments import Place
 from tilewright.builder.shared_matrix import SharedMatrix
 from tilewright.kernels.gpu import pieces
 from tilewright.kernels.gpu.atom import MmaAtom
-from tilewright.kernels.gpu.pipeline import Step
+from tilewright.kernels.gpu.pipeline import Stage
 from tilewright.kernels.gpu.tile import Tile
 from tilewright.kernels.tensor import Tensor
 
@@ -80,7 +80,7 @@ class WaveMainloop:
         zero = k.constant(0, self._dtype, len(mma.c.registers))
         self._sums = {(row, column): k.variable(zero) for row in self._a.rows for column in self._b.rows}
 
-    def multiply_add(self, step: Step) -> None:
+    def multiply_add(self, step: Stage) -> None:
         """Add this wave's share of the product of two tiles."""
         if self._refills_first:
             step.refill()
@@ -108,7 +108,7 @@ class WaveMainloop:
             for each in range(depth, depth + atom.depth, mma.k)
         ]
 
-    def _take(self, steps: Steps, step: Step, depth: Value) -> None:
+    def _take(self, steps: Steps, step: Stage, depth: Value) -> None:
         self._add(steps, [(0, 0)], step.start + depth)
 
     def _split_run(self, a: SharedMatrix, b: SharedMatrix, depth: int) -> None:
@@ -198,7 +198,7 @@ class LaggingMainloop(WaveMainloop):
             for side, layout, dtype in zip((self._a, self._b), (mma.a, mma.b), mma.operands, strict=True)
         ]
 
-    def _take(self, steps: Steps, step: Step, depth: Value) -> None:
+    def _take(self, steps: Steps, step: Stage, depth: Value) -> None:
         step.refill()  # only behind the step's first reads, which then have all the copies to hide behind
         self._catch_up()
         for side, fragments in zip(self._behind, *steps, strict=True):

@@ -146,7 +146,7 @@ class CopyLoader:
             target.at(line, position).pointer().store(run, align=tile.vector * tile.dtype.size)
 
 
-class Step(NamedTuple):
+class Stage(NamedTuple):
     a: SharedMatrix
     b: SharedMatrix
     start: Value  # along K
@@ -165,7 +165,7 @@ class MultistagePipeline:
         )
         self._is_asynchronous = any(loader.is_direct for loader in self._loaders)
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[Stage]:
         """A loop over tiles of a and b. While its body works, later ones are on their way."""
         k, ahead, first, count = self._k, self._stages - 1, self._tile.first, self._tile.steps
         end = k.minimum((first + count) * self._step, self._tile.operands.k)
@@ -186,7 +186,7 @@ class MultistagePipeline:
             k.barrier()  # this step's tiles are whole, and all have finished with the last step's
             refill = cache(partial(fetch, step + ahead, (step + ahead) % self._stages))
             a, b = (loader.stage(step % self._stages) for loader in self._loaders)
-            yield Step(a, b.transposed, (first + step) * self._step, refill)
+            yield Stage(a, b.transposed, (first + step) * self._step, refill)
             for deposit in refill():
                 deposit()
         if self._is_asynchronous:

@@ -26,7 +26,7 @@ _SPLITTING, _WIDENING = 5, 1.5  # instructions for each element that the matrix 
 
 
 @dataclass(frozen=True)
-class Config:
+class TiledConfig:
     """All that follows from an instance, a form and a chip."""
 
     tile: tuple[int, int, int]
@@ -43,7 +43,7 @@ class Config:
         return m, n, k
 
 
-def tiled_gemm(k: Builder, form: Form, config: Config) -> None:
+def tiled_gemm(k: Builder, form: Form, config: TiledConfig) -> None:
     """One workgroup sums one slice of one tile, streaming a and b through shared memory."""
     tile_m, tile_n, tile_k = config.tile
     scheduler = SplitKScheduler(k, (tile_m, tile_n // form.products), config.chiplets)
@@ -128,7 +128,7 @@ def _form(problem: Gemm, chip: Gpu) -> Form:
 
 @dataclass(frozen=True)
 class _Fitted:
-    config: Config
+    config: TiledConfig
     step: cost.Step  # but for the lines, which depend on the sizes
     steps_in_flight: int
     resident: int
@@ -195,7 +195,7 @@ def _fit(instance: Tiled, form: Form, chip: Gpu) -> _Fitted | str:
     is_plain = not (atom.run or form.is_scaled or widens or operand.is_complex)
     lags = is_plain and all(direct) and sums >= _MAX_REGISTERS // 2
     return _Fitted(
-        Config(tile, instance.waves, atom, stages, bands, chip.chiplets, lags),
+        TiledConfig(tile, instance.waves, atom, stages, bands, chip.chiplets, lags),
         cost.Step(
             math_cycles=prod(tile) * atom.cycles,
             shared_lines=(fragment_bytes + stage_bytes) / cost.LINE_BYTES,

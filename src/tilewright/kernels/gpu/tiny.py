@@ -24,7 +24,7 @@ _THREADS, _UNROLLED_FMAS = 128, 96
 
 
 @dataclass(frozen=True)
-class Config:
+class TinyConfig:
     sizes: tuple[int, int, int]
     stacks: tuple[Stack, Stack, Stack]  # a, b and out
     patch: tuple[int, int]  # of the result, for each work-item
@@ -41,7 +41,7 @@ class Config:
         )
 
 
-def tiny_gemm(k: Builder, form: Form, config: Config) -> None:
+def tiny_gemm(k: Builder, form: Form, config: TinyConfig) -> None:
     k.resident_groups = max(min(k.machine.shared_bytes // config.shared_bytes, 5), 1)
     first = k.group * config.count
     present = k.minimum(k.argument("matrices") - first, config.count)
@@ -74,7 +74,7 @@ def _multiply_patch(
     matrix: Value,
     row: Value,
     column: Value,
-    config: Config,
+    config: TinyConfig,
 ) -> None:
     """A patch takes every so-many-th row, and run of columns, so that neighbouring lanes use neighbouring banks."""
     k, (a, b, out), (m, n, depth), (down, across) = matrix.k, staged, config.sizes, config.patches
@@ -156,13 +156,13 @@ class Tiny(Instance[Gpu]):
         arguments = {**gemm_arguments(batch), "matrices": batch.batch}
         return Schedule((Launch(kernel, ceil_div(batch.batch, config.count), arguments),))
 
-    def _config(self, problem: Gemm) -> Config:
+    def _config(self, problem: Gemm) -> TinyConfig:
         stacks = (Stack.of(problem.a), Stack.of(problem.b), Stack.of(problem.out))
         return _configure((problem.m, problem.n, problem.k), stacks, self.kibibytes * 1024)
 
 
 @lru_cache(1024)
-def _configure(sizes: tuple[int, int, int], stacks: tuple[Stack, Stack, Stack], budget: int) -> Config:
+def _configure(sizes: tuple[int, int, int], stacks: tuple[Stack, Stack, Stack], budget: int) -> TinyConfig:
     """As many matrices as fit the budget, and the patch that gets through them in the fewest instructions."""
     moving = [stack for stack in stacks if not stack.repeats]
     multiple = max(stack.piece // gcd(stack.piece, stack.lines * stack.length) if stack.flat else 1 for stack in stacks)
@@ -179,7 +179,7 @@ def _configure(sizes: tuple[int, int, int], stacks: tuple[Stack, Stack, Stack], 
 
     most = {8: 24, 16: 8}.get(max(stack.dtype.size for stack in stacks), 32)
     patches = [(r, c) for r in range(1, min(sizes[0], 8) + 1) for c in range(1, min(sizes[1], 8) + 1) if r * c <= most]
-    return Config(sizes, stacks, min(patches, key=instructions), count)
+    return TinyConfig(sizes, stacks, min(patches, key=instructions), count)
 
 
 INSTANCES = (Tiny(14), Tiny(28), Tiny(56))
