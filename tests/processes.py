@@ -25,7 +25,7 @@ import tilewright as tw
 from tilewright.runtime import dispatch
 from tilewright.targets import cache, running_target
 from tilewright.targets.host import loader, pool, target
-from tilewright.targets.launch import Kernel
+from tilewright.targets.launch import KernelSpec
 
 SPIN_LIMIT = 120  # seconds after which a scenario has hung
 
@@ -124,7 +124,7 @@ def fork_after_use():
 
 def fork_while_another_thread_is(doing):
     owner, name, work = {
-        "generating": (Kernel, "generate", lambda: tiny(1)),
+        "generating": (KernelSpec, "generate", lambda: tiny(1)),
         "compiling": (binding, "parse_assembly", lambda: tiny(1)),
         "loading": (binding.JITLibraryBuilder, "link", lambda: tiny(1)),
         "multiplying": (pool._Pool, "wake", large),
@@ -156,7 +156,7 @@ def fork_while_another_thread_is(doing):
 
 
 def _multiply_without_compiling():
-    with mock.patch.object(Kernel, "generate", None):
+    with mock.patch.object(KernelSpec, "generate", None):
         large()
 
 

@@ -125,7 +125,7 @@ def to_host(array, dtype):
 
 def parts_of(q):
     """The codes, one to a byte, and the scales."""
-    scale = to_host(q.scale, SCALES[q.encoding.scale_dtype.name])
+    scale = to_host(q.scale, SCALES[q.format.scale_dtype.name])
     if q.dtype != "e2m1x2":
         return to_host(q.data, CODES[q.dtype]), scale
     pairs = to_host(q.data, np.uint8)

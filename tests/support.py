@@ -20,7 +20,7 @@ from tilewright.planning.options import Options
 from tilewright.planning.request import Number, Request
 from tilewright.runtime.plan import Plan
 from tilewright.targets import GPUS, assembling_target, running_target
-from tilewright.targets.launch import Address, Kernel, Launch
+from tilewright.targets.launch import Address, KernelSpec, Launch
 
 f16, bf16, f32, f64 = np.float16, ml_dtypes.bfloat16, np.float32, np.float64
 c64, c128, i8, i32 = np.complex64, np.complex128, np.int8, np.int32
@@ -204,7 +204,7 @@ def launch(target, body, threads, groups=1, **arguments):
     """Run a kernel whose arguments are numbers, and pointers to contiguous NumPy arrays."""
     arrays = {name: each for name, each in arguments.items() if isinstance(each, np.ndarray)}
     addresses = {name: Address(name, 0, (0, array.nbytes)) for name, array in arrays.items()}
-    kernel = Kernel(body, (), threads)
+    kernel = KernelSpec(body, (), threads)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TILEWRIGHT_CACHE_DIR=folder):
         # The cache knows a kernel by its name, which closures share.
         launcher = running_target(target).launcher(Launch(kernel, groups, arguments | addresses), list(arrays))

@@ -11,7 +11,7 @@ import tilewright as tw
 from support import run_python
 
 MADE_BY_USERS = ("tw.Quantized", "tw.Tiling", "tw.blas.Handle", "tw.torch.DotInteraction", "tw.torch.Linear")
-INTERNAL = ("tw.Quantized.encoding", "tw.Quantized.unchecked", "tw.instances(...)[0].origin")  # and undocumented
+INTERNAL = ("tw.Quantized.format", "tw.Quantized.unchecked", "tw.instances(...)[0].origin")  # and undocumented
 
 
 def signature(function):

@@ -15,7 +15,7 @@ from tilewright.targets import assembling_target
 from tilewright.targets.amd import linker
 from tilewright.targets.amd.chips import AMD_CHIPS
 from tilewright.targets.driver import DriverError
-from tilewright.targets.launch import Kernel
+from tilewright.targets.launch import KernelSpec
 
 from amd.code_objects import metadata, needs_linker, own_arguments
 from support import LAYOUTS, plan_for
@@ -27,7 +27,7 @@ KINDS = [("bf16", {}), ("f16", HEAVY), ("i8", {}), ("e4m3", {}), ("f32", {}), ("
 
 
 def assembly(chip, body, threads=64):
-    return assembling_target(chip).assembly(Kernel(body, (), threads)).replace("\t", " ")
+    return assembling_target(chip).assembly(KernelSpec(body, (), threads)).replace("\t", " ")
 
 
 def largest(chip, dtype, layout, size, options):
@@ -64,7 +64,7 @@ def mixed_arguments(k):
 @needs_linker
 @pytest.mark.parametrize("chip", AMD_CHIPS)
 def test_the_code_object_has_each_argument_where_the_launcher_packs_it(chip):
-    binary = assembling_target(chip).binary(Kernel(mixed_arguments, (), 128))
+    binary = assembling_target(chip).binary(KernelSpec(mixed_arguments, (), 128))
     kernel = metadata(binary.code)
     listed = [(each[".name"], each[".offset"], each[".size"]) for each in own_arguments(kernel)]
     assert listed == [(name, offset, struct.calcsize(code)) for name, code, offset in binary.parameters]

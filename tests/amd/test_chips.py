@@ -12,7 +12,7 @@ from tilewright.arrays.dtypes import i32
 from tilewright.kernels.gpu.scheduler import Grid, SplitKScheduler
 from tilewright.targets import GPUS, assembling_target
 from tilewright.targets.amd.chips import AMD_CHIPS, AMD_RELATIVES, chip_named
-from tilewright.targets.launch import Kernel
+from tilewright.targets.launch import KernelSpec
 
 from support import factors, i8, launch, plan_for, small_integers, widened
 
@@ -48,7 +48,7 @@ def one_of_each(k, instructions):
 @pytest.mark.parametrize("name", [*AMD_CHIPS, *AMD_RELATIVES])
 def test_llvm_emits_the_instructions_whose_layouts_we_hold(name):
     target = assembling_target(name)
-    text = target.assembly(Kernel(one_of_each, (target.chip.instructions,), target.chip.wave_size))
+    text = target.assembly(KernelSpec(one_of_each, (target.chip.instructions,), target.chip.wave_size))
     emitted = re.findall(r"^\t(v_(?:mfma|wmma)\w+)(.*)", text, re.MULTILINE)
     assert sorted(name for name, _ in emitted) == sorted(each.name for each in target.chip.instructions)
     for instruction, operands in emitted:  # int8 is signed and wraps, and no lane reads another's operands

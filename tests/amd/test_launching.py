@@ -23,7 +23,7 @@ from tilewright.cli.self_test.checks import Check, checks_for
 from tilewright.targets import find_target, running_target
 from tilewright.targets.amd import driver
 from tilewright.targets.driver import DriverError
-from tilewright.targets.launch import COUNTERS, WORKSPACE, Address, Kernel, Launch, Schedule
+from tilewright.targets.launch import COUNTERS, WORKSPACE, Address, KernelSpec, Launch, Schedule
 
 from support import f32, factors, run_python, small_integers
 
@@ -45,7 +45,7 @@ class Counter:
         arguments = {name: Address(slot, 0, (0, end)) for name, (slot, end) in places.items()}
         self.value = np.zeros(1, np.int32)
         self._run = running_target(target).prepare(
-            Schedule((Launch(Kernel(count_up, ()), 1, arguments),), size, 4), ["out"]
+            Schedule((Launch(KernelSpec(count_up, ()), 1, arguments),), size, 4), ["out"]
         )
 
     def __call__(self, stream):
@@ -207,7 +207,7 @@ def test_what_cannot_run_is_refused_in_words(install):
     with pytest.raises(ValueError, match="there is no hip:2: this machine has 2 AMD GPUs"):
         running_target("hip:2")
     with pytest.raises(ValueError, match="at most 16777215: cut the batch"):
-        running_target("hip").launcher(Launch(Kernel(count_up, (), 256), 1 << 24, {}), [])
+        running_target("hip").launcher(Launch(KernelSpec(count_up, (), 256), 1 << 24, {}), [])
     with pytest.raises(ValueError, match="runs arrays that are on hip:0, but these are on cpu"):
         tw.matmul(np.eye(2), np.eye(2), target="hip:0")
 

@@ -12,7 +12,7 @@ from tilewright.builder import KernelTypeError, LaneLayout, MatrixInstruction, f
 from tilewright.builder.fragments import across, down
 from tilewright.targets import GPUS, running_target
 from tilewright.targets.host.target import runnable_chips
-from tilewright.targets.launch import Kernel
+from tilewright.targets.launch import KernelSpec
 from tilewright.targets.simulator.machine import SimulatedMachine
 
 from support import bf16, launch
@@ -169,7 +169,7 @@ def multiply_short_fragments(k):
 )
 def test_mistakes_are_named_while_generating(body, message):
     with pytest.raises(KernelTypeError, match=message):
-        Kernel(body, ()).generate(SimulatedMachine(GPUS["gfx942"]))
+        KernelSpec(body, ()).generate(SimulatedMachine(GPUS["gfx942"]))
 
 
 def test_a_matrix_instruction_of_another_chip_is_refused():
@@ -178,7 +178,7 @@ def test_a_matrix_instruction_of_another_chip_is_refused():
         GPUS["gfx942"].instruction_for(f16)(half, half, k.constant(0, f32, 4))
 
     with pytest.raises(KernelTypeError, match="does not have the matrix instruction v_mfma_f32_16x16x16_f16"):
-        running_target("sim:sm_80").assembly(Kernel(body, ()))
+        running_target("sim:sm_80").assembly(KernelSpec(body, ()))
 
 
 def test_an_instruction_whose_lanes_miss_elements_is_refused():

@@ -11,7 +11,7 @@ from tilewright.arrays.libraries import library_of
 from tilewright.targets import assembling_target, running_target
 from tilewright.targets.host.chips import CPUS
 from tilewright.targets.host.target import runnable_chips
-from tilewright.targets.launch import Address, Kernel, Launch
+from tilewright.targets.launch import Address, KernelSpec, Launch
 
 from ptxas import assembled
 from quantized import CODES, SCALES, nearest, to_device, to_host
@@ -31,7 +31,9 @@ def convert_each(k, pairs):
 
 
 def kernel_for(pairs, threads):
-    return Kernel(convert_each, (tuple(tuple(as_dtype(t, "", ARRAY_TYPES) for t in pair) for pair in pairs),), threads)
+    return KernelSpec(
+        convert_each, (tuple(tuple(as_dtype(t, "", ARRAY_TYPES) for t in pair) for pair in pairs),), threads
+    )
 
 
 def converted(backend, cases):

@@ -9,7 +9,7 @@ import pytest
 
 from tilewright.targets import assembling_target, cache
 from tilewright.targets.host.chips import CPUS
-from tilewright.targets.launch import Kernel
+from tilewright.targets.launch import KernelSpec
 
 from commands import run, run_json
 from support import plan_for
@@ -28,7 +28,7 @@ def compiled(chip="sm_80", dtype="f16", size=64, instance="tiled_32x32x64B_w2x2x
 
 def test_a_hit_does_not_generate_the_kernel(folder, monkeypatch):
     first = compiled()
-    monkeypatch.setattr(Kernel, "generate", None)
+    monkeypatch.setattr(KernelSpec, "generate", None)
     assert compiled() == first
     assert compiled(size=4096) == first  # sizes are arguments
 
@@ -49,7 +49,7 @@ def nothing(k):
 
 def test_no_processor_is_given_the_code_of_another(folder):
     for name in CPUS:
-        assembling_target(name).binary(Kernel(nothing, ()))
+        assembling_target(name).binary(KernelSpec(nothing, ()))
     assert len(os.listdir(folder)) == len(CPUS)
 
 

@@ -17,7 +17,17 @@ from tilewright.arrays.dtypes import bf16, f64, i32, i64, tf32
 from tilewright.targets import running_target
 from tilewright.targets.driver import DriverError
 from tilewright.targets.host.functions import address_of
-from tilewright.targets.launch import COUNTERS, WORKSPACE, Address, Hazard, Kernel, Launch, Schedule, Slot, TensorMap
+from tilewright.targets.launch import (
+    COUNTERS,
+    WORKSPACE,
+    Address,
+    Hazard,
+    KernelSpec,
+    Launch,
+    Schedule,
+    Slot,
+    TensorMap,
+)
 from tilewright.targets.launcher.builtin import builtins
 from tilewright.targets.nvidia import device, driver
 
@@ -137,7 +147,7 @@ def borrower(k):
 
 def borrowing(cuda, size=64, launches=1):
     arguments = {"scratch": Address(WORKSPACE, 0, (0, size)), "counters": Address(COUNTERS, 0, (0, 4))}
-    return cuda.target.prepare(Schedule((Launch(Kernel(borrower, ()), 1, arguments),) * launches, size, 4), [])
+    return cuda.target.prepare(Schedule((Launch(KernelSpec(borrower, ()), 1, arguments),) * launches, size, 4), [])
 
 
 def of_every_kind(k, starts_early):
@@ -163,7 +173,7 @@ def test_the_driver_gets_the_launch_its_arguments_and_its_tensor_map(cuda, clust
     }
     arguments |= {"real": Slot("z", "real"), "imag": Slot("z", "imag")}
     arguments["map"] = TensorMap(Address("x", 256, (0, 4)), dtype, (70, 1 << 32, 3), (160, 1 << 39), (8, 16, 1), line)
-    launch = Launch(Kernel(of_every_kind, (starts_early,), 96), 12, arguments, cluster)
+    launch = Launch(KernelSpec(of_every_kind, (starts_early,), 96), 12, arguments, cluster)
     cuda.target.launcher(launch, ["z", "n", "x"])((1.5 - 2j, -3, 1 << 40), STREAM)
 
     attributes = {"CLUSTER_DIMENSION": (cluster, 1, 1)} if cluster > 1 else {}
@@ -245,7 +255,7 @@ def add(k):
 
 
 ADD = Launch(
-    Kernel(add, ()),
+    KernelSpec(add, ()),
     1,
     {"x": Address("x", 0, (0, 8)), "out": Address("out", 0, (0, 8)), "more": Slot("more")},
     seconds=0,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.bench.arena import arena_for
-from tilewright.bench.contest import OURS, Contest, Kernel
+from tilewright.bench.contest import OURS, Contest, PeerCall
 from tilewright.bench.standings import Comparison
 from tilewright.bench.timing import ROUNDS
 from tilewright.formats.array import QuantizedArray
@@ -14,11 +14,11 @@ from tilewright.products.matmul import matmul
 
 
 def compare(
-    fn: Kernel,
+    fn: PeerCall,
     a: Any,
     b: Any,
     *,
-    peers: Mapping[str, Kernel] | None = None,
+    peers: Mapping[str, PeerCall] | None = None,
     accumulate: Any = None,
     rounds: int = ROUNDS,
     graphs: bool = False,

@@ -20,7 +20,7 @@ from tilewright.bench.trials import Fault, Stand, converted
 from tilewright.formats.array import QuantizedArray
 from tilewright.products.matmul import matmul
 
-Kernel: TypeAlias = Callable[[Any, Any, Any], object]  # of a, b and out
+PeerCall: TypeAlias = Callable[[Any, Any, Any], object]  # of a, b and out
 OURS = "Tilewright"
 
 
@@ -39,7 +39,7 @@ class Contest:
         self._ours = self._enter(lambda a, b, out: matmul(a, b, out=out, **options))
         self._ours(self._stand.operands)()  # refuses an out that does not suit
 
-    def hold(self, name: str, kernel: Kernel, peers: Mapping[str, Kernel] | None, rounds: int) -> Comparison:
+    def hold(self, name: str, kernel: PeerCall, peers: Mapping[str, PeerCall] | None, rounds: int) -> Comparison:
         own, arena, stand = self._enter(kernel), self._arena, self._stand
         fault = self._fault_of(own)
         record = partial(Comparison, name=name, verdict=self._stand.verdict, flops=self._flops())
@@ -70,7 +70,7 @@ class Contest:
             caveat=arena.rig.caveat() or "",
         )
 
-    def _enter(self, kernel: Kernel) -> Contender:
+    def _enter(self, kernel: PeerCall) -> Contender:
         return lambda x: partial(kernel, *(converted(each, self._arena.present) for each in (x.a, x.b, x.out)))
 
     def _fault_of(self, contender: Contender) -> Fault | None:

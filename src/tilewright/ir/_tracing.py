@@ -19,7 +19,7 @@ _MAX_ARGUMENT_BYTES = 4096  # that every GPU's launch takes
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class TracedKernel(launch.Kernel):
+class TracedKernel(launch.KernelSpec):
     """A kernel that is known by what it emitted.
 
     A function's name says nothing of its closure, or of what its source was in an earlier run. So a digest of the

@@ -20,7 +20,7 @@ from tilewright.kernels.tensor import Tensor, matrix_arguments, vector_alignment
 from tilewright.matrix import Access, Matrix
 from tilewright.problem import merge_batch
 from tilewright.targets.chips import Chip, Cpu
-from tilewright.targets.launch import Argument, Kernel, Launch
+from tilewright.targets.launch import Argument, KernelSpec, Launch
 
 _THREADS, _MOST_THREADS, _MOST_GROUPS = 256, 1024, 2**31 - 1
 _CPU_TILE, _CPU_BYTES_A_SECOND, _CPU_NODES_A_SECOND = 16384, 1e10, 2e10
@@ -177,7 +177,7 @@ class Elementwise:
         accesses = tuple((x.slot, replace(x.broadcast_access, row_major=not _is_turned(x))) for x in matrices)
         work = prod(batch) * rows * columns * len(self._expression.walk())
         return Launch(
-            Kernel(elementwise, (self._expression, accesses, len(batch), self.tiles), self._threads),
+            KernelSpec(elementwise, (self._expression, accesses, len(batch), self.tiles), self._threads),
             groups,
             arguments | batch_arguments(batch) | scalar_arguments(self._expression),
             seconds=sum(each.distinct_bytes for each in matrices) / _CPU_BYTES_A_SECOND + work / _CPU_NODES_A_SECOND,

@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.process import immortal
 from tilewright.targets.cache import Binary
 from tilewright.targets.driver import Driver, reclaiming
-from tilewright.targets.launch import Kernel, Launch, Launcher, Schedule
+from tilewright.targets.launch import KernelSpec, Launch, Launcher, Schedule
 from tilewright.targets.launcher.table import Contents, Loaded, Station
 from tilewright.targets.launcher.target import NativeTarget
 from tilewright.targets.workspace import Workspaces
@@ -21,10 +21,10 @@ from tilewright.targets.workspace import Workspaces
 class GpuDevice(NativeTarget):
     def attach(self, driver: Driver, station: Station) -> None:
         self.driver, self.station, self._workspaces = driver, immortal(station), Workspaces(driver, station)
-        self._loaded: dict[Kernel, Loaded] = {}
+        self._loaded: dict[KernelSpec, Loaded] = {}
 
     @abstractmethod
-    def load(self, kernel: Kernel, binary: Binary) -> Any:
+    def load(self, kernel: KernelSpec, binary: Binary) -> Any:
         """The driver's handle for a kernel."""
 
     @abstractmethod

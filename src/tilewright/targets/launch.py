@@ -22,7 +22,7 @@ Launcher: TypeAlias = Callable[[Values, int], None]  # takes a call's values and
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelSpec:
     """A body, and all that it is specialised on: `body(builder, *facts)` emits it."""
 
     body: Callable[..., None]
@@ -91,7 +91,7 @@ Argument: TypeAlias = int | float | bytes | Slot | Address | TensorMap
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: Kernel
+    kernel: KernelSpec
     groups: int
     arguments: Mapping[str, Argument]  # may hold more than the kernel asks for
     cluster: int = 1

@@ -12,7 +12,7 @@ from tilewright.arrays.view import Device
 from tilewright.builder import Machine, Program
 from tilewright.targets import cache
 from tilewright.targets.chips import Chip
-from tilewright.targets.launch import COUNTERS, WORKSPACE, Hazard, Kernel, Launch, Launcher, Schedule, Values, plain
+from tilewright.targets.launch import COUNTERS, WORKSPACE, Hazard, KernelSpec, Launch, Launcher, Schedule, Values, plain
 
 if TYPE_CHECKING:  # LLVM takes a while to load
     from tilewright.targets.llvm import Backend
@@ -25,7 +25,7 @@ class Target(ABC):
     device: Device  # where its arrays live
 
     @abstractmethod
-    def assembly(self, kernel: Kernel) -> str: ...
+    def assembly(self, kernel: KernelSpec) -> str: ...
 
     @abstractmethod
     def launcher(self, launch: Launch, slots: Sequence[str]) -> Launcher:
@@ -72,7 +72,7 @@ class CompiledTarget(Target):
     def code(self, program: Program) -> bytes:
         """What the loader takes."""
 
-    def assembly(self, kernel: Kernel) -> str:
+    def assembly(self, kernel: KernelSpec) -> str:
         return self.backend.assembly(kernel.generate(self.machine).module)
 
     def launcher(self, launch: Launch, slots: Sequence[str]) -> Launcher:
@@ -85,7 +85,7 @@ class CompiledTarget(Target):
         name = self.name
         raise ValueError(f"'{name}' is a chip to generate code for: run it on '{self.device.kind}' or 'sim:{name}'")
 
-    def binary(self, kernel: Kernel) -> cache.Binary:
+    def binary(self, kernel: KernelSpec) -> cache.Binary:
         def build() -> cache.Binary:
             program = kernel.generate(self.machine)
             return cache.Binary(self.code(program), program.parameters, program.shared_bytes, program.starts_early)

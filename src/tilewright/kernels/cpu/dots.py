@@ -14,7 +14,7 @@ from tilewright.kernels.cpu.underflow import LeastExponent, would_flush
 from tilewright.kernels.tensor import Tensor
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Cpu
-from tilewright.targets.launch import Kernel, Schedule
+from tilewright.targets.launch import KernelSpec, Schedule
 
 _PANEL_BYTES = 16 << 10  # of a's rows in a block of K, where there are few enough to stay in the first-level cache
 _LEAST_ROW_BYTES = 2048
@@ -55,7 +55,7 @@ class Dots(Skinny):
     def schedule(self, problem: Gemm, chip: Cpu, splits: int) -> Schedule:
         seconds, problem = self.seconds(problem, chip, splits), self.oriented(problem)
         blocking = Blocking(self.mr, self.vectors, SKINNY_ROWS, 256, edge_cost=(4, 8))
-        kernel = Kernel(dots_gemm, (problem.form.unaligned, self, chip))
+        kernel = KernelSpec(dots_gemm, (problem.form.unaligned, self, chip))
         return schedule_tiles(kernel, problem, blocking, splits, seconds, kc=self._kc(problem, chip))
 
 

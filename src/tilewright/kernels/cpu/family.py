@@ -14,7 +14,7 @@ from tilewright.kernels.splitting import with_partials
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Cpu
 from tilewright.targets.host.pool import threads_for
-from tilewright.targets.launch import Kernel, Launch, Schedule
+from tilewright.targets.launch import KernelSpec, Launch, Schedule
 
 CLOCK = 3e9  # the model counts cycles; only their ratios matter
 BYTES_A_CYCLE = 7  # that one core draws from beyond its own caches
@@ -58,7 +58,7 @@ class Skinny(Blocked):
 
 
 def schedule_tiles(
-    kernel: Kernel, problem: Gemm, blocking: Blocking, splits: int, seconds: float, **own: int
+    kernel: KernelSpec, problem: Gemm, blocking: Blocking, splits: int, seconds: float, **own: int
 ) -> Schedule:
     """For a kernel that is made of `MacroTile.dense` and a `BufferedEpilogue`, and takes its `own` arguments."""
     form, splits = problem.form, max(min(splits, ceil_div(problem.k, SLICE_GRAIN)), 1)

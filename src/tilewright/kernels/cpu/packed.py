@@ -15,7 +15,7 @@ from tilewright.kernels.cpu.underflow import would_flush
 from tilewright.kernels.tensor import Tensor
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Cpu
-from tilewright.targets.launch import Kernel, Schedule
+from tilewright.targets.launch import KernelSpec, Schedule
 
 _KC_BYTES = 2048  # a micro-panel of a then fills under half of the first-level cache
 _MAX_NC = 4096
@@ -61,7 +61,7 @@ class Packed(Blocked):
         max_nc = min(blocks * self.block_columns(arithmetic), _MAX_NC)
         edge_cost = loader.copy_cost * lanes, 1.5 * lanes
         blocking = Blocking(self.mr, self.vectors * lanes, loader.max_mc, max_nc, edge_cost)
-        kernel = Kernel(packed_gemm, (problem.form.unaligned, self, chip, is_deep))
+        kernel = KernelSpec(packed_gemm, (problem.form.unaligned, self, chip, is_deep))
         return schedule_tiles(kernel, problem, blocking, splits, self.seconds(problem, chip, splits))
 
 

@@ -14,7 +14,7 @@ from tilewright.kernels.cpu.scheduler import Blocking, MacroTile
 from tilewright.kernels.tensor import Tensor
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Cpu
-from tilewright.targets.launch import Kernel, Schedule
+from tilewright.targets.launch import KernelSpec, Schedule
 
 _KC = 16  # rows of b that are read side by side
 _AHEAD_BYTES = 256
@@ -50,7 +50,7 @@ class Streamed(Skinny):
         nr = self.vectors * chip.lanes(dtype)
         widest = max(_SUMS_BYTES // dtype.size // max(problem.m, 4), nr)
         blocking = Blocking(self.mr, nr, SKINNY_ROWS, widest, edge_cost=(16, 8))
-        kernel = Kernel(streamed_gemm, (problem.form.unaligned, self, chip))
+        kernel = KernelSpec(streamed_gemm, (problem.form.unaligned, self, chip))
         return schedule_tiles(kernel, problem, blocking, splits, seconds)
 
 

@@ -18,21 +18,21 @@ from tilewright.matrix import Access, Matrix
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Cpu
 from tilewright.targets.host.pool import groups_for
-from tilewright.targets.launch import Kernel, Launch, Schedule
+from tilewright.targets.launch import KernelSpec, Launch, Schedule
 
 _UNROLLED_FMAS = 64
 _AHEAD_BYTES = 2048
 
 
 @dataclass(frozen=True)
-class TinyConfig:
+class CpuTinyConfig:
     sizes: tuple[int, int, int]
     lanes: int
     patch: tuple[int, int]  # rows, and vectors, of sums in registers
     spans: tuple[int, int, int]  # elements in one matrix of a, b and out; 0 where prefetching would not pay
 
 
-def tiny_gemm(k: Builder, form: Form, config: TinyConfig) -> None:
+def tiny_gemm(k: Builder, form: Form, config: CpuTinyConfig) -> None:
     """A workgroup takes a run of matrices, and fetches later ones while it multiplies."""
     (m, n, depth), dtype, patch_rows = config.sizes, form.accumulator, config.patch[0]
     operands, share = Operands(k, form), k.argument("share")
@@ -52,7 +52,7 @@ def tiny_gemm(k: Builder, form: Form, config: TinyConfig) -> None:
             _multiply_band(one, b, m - m % patch_rows, m % patch_rows, config)
 
 
-def _multiply_band(operands: Operands, b: Tensor, row: Index, count: int, config: TinyConfig) -> None:
+def _multiply_band(operands: Operands, b: Tensor, row: Index, count: int, config: CpuTinyConfig) -> None:
     """So many rows of one product, a patch at a time."""
     k, (m, n, depth), width = operands.m.k, config.sizes, config.patch[1] * config.lanes
     ahead = ceil_div(_AHEAD_BYTES // operands.form.accumulator.size, max(*config.spans, 1))
@@ -144,12 +144,12 @@ class Tiny(Instance[Cpu]):
             each.shape[-2] * each.shape[-1] * (0 < each.strides[-3] <= 2 * each.shape[-2] * each.shape[-1])
             for each in (batch.a, batch.b, batch.out)
         )
-        config = TinyConfig(
+        config = CpuTinyConfig(
             (batch.m, batch.n, batch.k), chip.lanes(form.accumulator), _best_patch(batch, chip), (a, b, out)
         )
         share = ceil_div(batch.batch, groups_for(seconds))
         arguments = {"share": share, "matrices": batch.batch, "b_repeats": int(not any(batch.b.strides[:-2]))}
-        kernel = Kernel(tiny_gemm, (form, config))
+        kernel = KernelSpec(tiny_gemm, (form, config))
         launch = Launch(kernel, ceil_div(batch.batch, share), {**gemm_arguments(batch), **arguments}, seconds=seconds)
         return Schedule((launch,))
 

@@ -12,7 +12,7 @@ from tilewright.kernels.gpu.pieces import split
 from tilewright.kernels.operands import batch_arguments, batch_coordinates
 from tilewright.kernels.tensor import Tensor, matrix_arguments
 from tilewright.matrix import Access, Matrix
-from tilewright.targets.launch import WORKSPACE, Address, Argument, Kernel, Launch
+from tilewright.targets.launch import WORKSPACE, Address, Argument, KernelSpec, Launch
 
 _THREADS, _RUNS = 256, 2
 
@@ -93,7 +93,7 @@ class Copy:
         *batch, rows, columns = source.shape
         lines, stretch = prod(batch) * rows, _RUNS * _run(source.dtype, self.dtype)
         return Launch(
-            Kernel(repack, (source.access.unaligned, len(batch), self.dtype, self.count > 1), _THREADS),
+            KernelSpec(repack, (source.access.unaligned, len(batch), self.dtype, self.count > 1), _THREADS),
             ceil_div(lines * (pitch if source.row_major else round_up(pitch, stretch)), _THREADS * stretch),
             {
                 **matrix_arguments("source", source),

@@ -14,7 +14,7 @@ from tilewright.kernels.operands import Operands, gemm_arguments
 from tilewright.kernels.splitting import share_of, with_partials
 from tilewright.problem import Gemm
 from tilewright.targets.chips import Gpu
-from tilewright.targets.launch import Argument, Kernel, Launch, Schedule
+from tilewright.targets.launch import Argument, KernelSpec, Launch, Schedule
 
 MAX_SIZE = 2**31 - 2**16  # sizes and workgroup numbers are i32, with room to round them up to a tile
 MOST_COOPERATING, _FIX_UP_COUNTERS = 56, 4  # a cooperative fix-up has two 64-bit words, and in one a bit for each
@@ -145,7 +145,7 @@ class Grid:
             "spin_limit": SPIN_LIMIT * self.is_cooperative,
         }
 
-    def schedule(self, kernel: Kernel, arguments: Mapping[str, Argument], bands: int = 1) -> Schedule:
+    def schedule(self, kernel: KernelSpec, arguments: Mapping[str, Argument], bands: int = 1) -> Schedule:
         launch = Launch(
             kernel, self.groups, {**gemm_arguments(self.problem), **self.arguments, **arguments}, self.cluster
         )

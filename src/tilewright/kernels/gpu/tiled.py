@@ -19,7 +19,7 @@ from tilewright.kernels.operands import Operands
 from tilewright.problem import Form, Gemm
 from tilewright.targets.amd.chips import AmdGpu
 from tilewright.targets.chips import Gpu
-from tilewright.targets.launch import Kernel, Schedule
+from tilewright.targets.launch import KernelSpec, Schedule
 
 _MAX_REGISTERS, _SPARE_REGISTERS = 255, 64  # a lane's; the spare ones hold addresses and the epilogue
 _SPLITTING, _WIDENING = 5, 1.5  # instructions for each element that the matrix unit's own time does not hide
@@ -106,7 +106,7 @@ class Tiled(Instance[Gpu]):
 
     def schedule(self, problem: Gemm, chip: Gpu, splits: int) -> Schedule:
         config = self._fitted(problem, chip).config
-        kernel = Kernel(tiled_gemm, (_form(problem, chip), config), self._threads(chip))
+        kernel = KernelSpec(tiled_gemm, (_form(problem, chip), config), self._threads(chip))
         return Grid.of(problem, chip, config.tile, splits).schedule(kernel, {}, config.bands)
 
     def _threads(self, chip: Gpu) -> int:

@@ -18,7 +18,7 @@ from tilewright.kernels.small import as_tiny_batch
 from tilewright.kernels.tensor import Index
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Gpu
-from tilewright.targets.launch import Kernel, Launch, Schedule
+from tilewright.targets.launch import KernelSpec, Launch, Schedule
 
 _THREADS, _UNROLLED_FMAS = 128, 96
 
@@ -152,7 +152,7 @@ class Tiny(Instance[Gpu]):
         batch = as_tiny_batch(problem)
         assert isinstance(batch, Gemm)
         config = self._config(batch)
-        kernel = Kernel(tiny_gemm, (batch.form.unaligned, config), _THREADS)
+        kernel = KernelSpec(tiny_gemm, (batch.form.unaligned, config), _THREADS)
         arguments = {**gemm_arguments(batch), "matrices": batch.batch}
         return Schedule((Launch(kernel, ceil_div(batch.batch, config.count), arguments),))
 

@@ -18,7 +18,7 @@ from tilewright.kernels.quantize.cells import AxisCut, CellGrid, ThreadTile
 from tilewright.kernels.tensor import matrix_arguments
 from tilewright.matrix import Access, Matrix
 from tilewright.targets.chips import Chip, Cpu
-from tilewright.targets.launch import WORKSPACE, Kernel, Launch, Schedule
+from tilewright.targets.launch import WORKSPACE, KernelSpec, Launch, Schedule
 
 _THREADS = 256
 _LOADS = 4  # in flight for each work-item of a GPU; twice as many if they are of single elements or pairs
@@ -144,7 +144,7 @@ def _finding(
     blocks = (tiling.rows.blocks, tiling.columns.blocks)
     config = ScaleSearch(_read(x, chip), scales, codes, element, tiling.patch, blocks, len(tiling.batch))
     arguments = matrix_arguments("x", x) | matrix_arguments("scale", scale)
-    kernel = Kernel(find_scales, (config,), tiling.threads)
+    kernel = KernelSpec(find_scales, (config,), tiling.threads)
     return tiling.launch(kernel, arguments | (matrix_arguments("data", data) if data else {}))
 
 
@@ -158,5 +158,5 @@ def _recoding(source: Matrix, target: Matrix, chip: Chip) -> Launch:
     side = lanes * patch.runs * width
     cuts = AxisCut(rows, ceil_div(rows, patch.rows), patch.rows), AxisCut(columns, ceil_div(columns, side), side)
     tiling = CellGrid(tuple(batch), *cuts, patch, _threads(chip))
-    kernel = Kernel(recode, (_read(source, chip), _written(target), patch, len(batch)), tiling.threads)
+    kernel = KernelSpec(recode, (_read(source, chip), _written(target), patch, len(batch)), tiling.threads)
     return tiling.launch(kernel, matrix_arguments("source", source) | matrix_arguments("target", target))

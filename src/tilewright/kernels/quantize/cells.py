@@ -19,7 +19,7 @@ from tilewright.formats.format import Block
 from tilewright.integers import ceil_div, next_power_of_two
 from tilewright.kernels.operands import batch_arguments, batch_coordinates
 from tilewright.kernels.tensor import Tensor
-from tilewright.targets.launch import Argument, Kernel, Launch
+from tilewright.targets.launch import Argument, KernelSpec, Launch
 
 _AXES = ("row", "column")
 _LANES_IN_A_ROW = 16  # at least, so that their codes fill a 128-byte line
@@ -92,7 +92,7 @@ class CellGrid:
         """The rows and columns that a partition covers at once."""
         return self.partition[0] * self.patch.rows, self.partition[1] * self.patch.runs * self.patch.width
 
-    def launch(self, kernel: Kernel, arguments: dict[str, Argument]) -> Launch:
+    def launch(self, kernel: KernelSpec, arguments: dict[str, Argument]) -> Launch:
         (down, across), cells = self.partition, self.count
         values = max(self.rows.extent * self.columns.extent, self.patch.width)
         share = ceil_div(_GROUP_VALUES, values) if self.threads == 1 else self.threads // (down * across)

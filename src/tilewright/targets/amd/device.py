@@ -9,7 +9,7 @@ from tilewright.targets.amd.target import AmdTarget
 from tilewright.targets.cache import Binary
 from tilewright.targets.device import GpuDevice
 from tilewright.targets.driver import DriverError
-from tilewright.targets.launch import Kernel
+from tilewright.targets.launch import KernelSpec
 from tilewright.targets.launcher.table import Api, Station
 
 _MAX_WORK_ITEMS = 2**32 - 1  # a dispatch counts work-items, not workgroups, in 32 bits
@@ -36,7 +36,7 @@ class AmdDevice(GpuDevice, AmdTarget):
         found = {use: function_named(name) for use, name in _CALLED_NATIVELY.items()}
         self.attach(HipDriver(index), Station(Api.HIP, ours=index, **found))
 
-    def load(self, kernel: Kernel, binary: Binary) -> Any:
+    def load(self, kernel: KernelSpec, binary: Binary) -> Any:
         require_one_runtime()
         module = check(api().hipModuleLoadData(binary.code))
         return check(api().hipModuleGetFunction(module, kernel.name))

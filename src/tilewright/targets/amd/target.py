@@ -8,7 +8,7 @@ from tilewright.targets.amd.chips import AmdGpu
 from tilewright.targets.amd.entry import with_kernel
 from tilewright.targets.amd.linker import link
 from tilewright.targets.amd.machine import AmdMachine
-from tilewright.targets.launch import Kernel
+from tilewright.targets.launch import KernelSpec
 from tilewright.targets.llvm import Backend
 from tilewright.targets.target import CompiledTarget
 
@@ -31,7 +31,7 @@ class AmdTarget(CompiledTarget):
     def code(self, program: Program) -> bytes:
         return link(self.backend.object_code(with_kernel(program)))
 
-    def assembly(self, kernel: Kernel) -> str:
+    def assembly(self, kernel: KernelSpec) -> str:
         """Its last line says what the kernel takes up, as the metadata above it does at length."""
         text = self.backend.assembly(with_kernel(kernel.generate(self.machine)))
         counts = dict(re.findall(r"\.(\w+):\s+(\d+)$", text, re.MULTILINE))

@@ -17,7 +17,7 @@ from tilewright.targets.chips import Cpu
 from tilewright.targets.host import jobs, loader, pool
 from tilewright.targets.host.chips import CPUS, HOST_TRIPLE
 from tilewright.targets.host.machine import HostMachine
-from tilewright.targets.launch import Kernel, Launch, Launcher, Schedule
+from tilewright.targets.launch import KernelSpec, Launch, Launcher, Schedule
 from tilewright.targets.launcher.table import Api, Contents, Loaded, Station
 from tilewright.targets.launcher.target import NativeTarget
 from tilewright.targets.target import host_workspace
@@ -73,7 +73,7 @@ class HostTarget(NativeTarget):
     def station(self) -> Station:  # type: ignore[override]
         return immortal(Station(Api.CPU, start=jobs.runtime().run, seat=pool.spare_seat()))
 
-    def _load(self, kernel: Kernel) -> Loaded:
+    def _load(self, kernel: KernelSpec) -> Loaded:
         binary = self.binary(kernel)
         library = loader.LoadedObject(binary.code, kernel.name)
         return Loaded(library.addresses[0], replace(binary, code=b""), library)

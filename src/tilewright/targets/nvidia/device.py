@@ -7,7 +7,7 @@ from tilewright.arrays.view import Device
 from tilewright.targets.cache import Binary
 from tilewright.targets.device import GpuDevice
 from tilewright.targets.driver import DriverError
-from tilewright.targets.launch import Kernel
+from tilewright.targets.launch import KernelSpec
 from tilewright.targets.launcher.table import Api, Station
 from tilewright.targets.nvidia.chips import chip_for
 from tilewright.targets.nvidia.driver import OLDEST_DRIVER, CudaDriver, api, check, outside_capture
@@ -56,7 +56,7 @@ class NvidiaDevice(GpuDevice, NvidiaTarget):
         driver = CudaDriver(self.context, index, has_pools=bool(attribute("MEMORY_POOLS_SUPPORTED")))
         self.attach(driver, Station(Api.CUDA, ours=int(self.context), **found))
 
-    def load(self, kernel: Kernel, binary: Binary) -> Any:
+    def load(self, kernel: KernelSpec, binary: Binary) -> Any:
         cu = api()
         with outside_capture(self.context):  # which outlives any green context, and shares its modules with them
             module = check(cu.cuModuleLoadData(binary.code + b"\0"))

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.arrays.view import CPU
 from tilewright.float_mode import in_ieee_mode
 from tilewright.targets.chips import Gpu
-from tilewright.targets.launch import Address, Kernel, Launch, Launcher, Slot, TensorMap, Values
+from tilewright.targets.launch import Address, KernelSpec, Launch, Launcher, Slot, TensorMap, Values
 from tilewright.targets.simulator.arguments import packer
 from tilewright.targets.simulator.gpu import SimulatedGpu, address_of
 from tilewright.targets.simulator.hopper import SimulatedHopper
@@ -57,7 +57,7 @@ class Simulator(Target):
         self.machine = machine = (SimulatedHopperMachine if chip.hopper else SimulatedMachine)(chip)
         self._program = lru_cache(64)(lambda kernel: kernel.generate(machine))
 
-    def assembly(self, kernel: Kernel) -> str:
+    def assembly(self, kernel: KernelSpec) -> str:
         return str(self._program(kernel).module)
 
     def launcher(self, launch: Launch, slots: Sequence[str]) -> Launcher:

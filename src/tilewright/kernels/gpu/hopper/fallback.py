@@ -11,7 +11,7 @@ from tilewright.builder import Builder
 from tilewright.kernels.gpu.tiled import Tiled
 from tilewright.problem import Gemm
 from tilewright.targets.chips import Gpu
-from tilewright.targets.launch import Address, Kernel, Launch, Schedule
+from tilewright.targets.launch import Address, KernelSpec, Launch, Schedule
 
 FLAG_BYTES = 8  # the flag, and a count of the workgroups that have seen it
 
@@ -31,19 +31,19 @@ def after(usual: Launch, spare: Launch, missed: Address, *, in_place: bool) -> t
     """The two launches. In place, the usual one must not store anything unless its results will stand."""
 
     def told(launch: Launch, body: Callable[..., None] | None) -> Launch:
-        kernel = Kernel(body, (launch.kernel,), launch.kernel.threads) if body else launch.kernel
+        kernel = KernelSpec(body, (launch.kernel,), launch.kernel.threads) if body else launch.kernel
         return replace(launch, kernel=kernel, arguments={**launch.arguments, "missed": missed})
 
     return told(usual, split_gemm if in_place else None), told(spare, fallback_gemm)
 
 
-def split_gemm(k: Builder, product: Kernel) -> None:
+def split_gemm(k: Builder, product: KernelSpec) -> None:
     k.machine.await_earlier_kernels(k)
     with k.when(k.pointer("missed", i32).load() == 0):
         product.body(k, *product.facts)
 
 
-def fallback_gemm(k: Builder, product: Kernel) -> None:
+def fallback_gemm(k: Builder, product: KernelSpec) -> None:
     """The last workgroup to finish clears the flag for the next product."""
     flag = k.pointer("missed", i32, writable=True)
     k.machine.await_earlier_kernels(k)

@@ -23,7 +23,7 @@ from tilewright.kernels.gpu.tile import edge_arguments
 from tilewright.kernels.operands import Operands, gemm_arguments
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Gpu
-from tilewright.targets.launch import Kernel, Schedule
+from tilewright.targets.launch import KernelSpec, Schedule
 
 _NARROWING = 64  # the span of a kernel's widths, each of which adds to its compile time
 _ENOUGH_STAGES = 8  # to cover the latency of memory
@@ -206,12 +206,12 @@ class Persistent(HopperInstance):
 
 
 @lru_cache(256)
-def _kernel(instance: Persistent, form: Form, shared_bytes: int) -> Kernel:
+def _kernel(instance: Persistent, form: Form, shared_bytes: int) -> KernelSpec:
     (a, b), widths, room = instance.loaders(form, instance.n), instance.widths(form), shared_bytes - BARRIER_BYTES
     scheduler = PersistentScheduler((a.results, b.results), instance.parts, a.policy.depth, narrows=len(widths) > 1)
     stages, roles = Stages(room, stages_in(room, instance.loaders(form, widths[-1]))), instance.roles
     facts = form, scheduler, a, b, instance.mainloop(form), roles, stages
-    return Kernel(persistent_gemm, facts, (roles.consumers + 1) * WARPGROUP)
+    return KernelSpec(persistent_gemm, facts, (roles.consumers + 1) * WARPGROUP)
 
 
 # Pairs are few, since neighbours' reads merge without them. They pay at the power limit, and on rows off cache lines.

@@ -12,7 +12,7 @@ from tilewright.kernels.gpu.tile import Tile
 from tilewright.kernels.operands import Operands
 from tilewright.problem import Gemm
 from tilewright.targets.chips import Gpu
-from tilewright.targets.launch import Argument, Kernel, Launch, Schedule
+from tilewright.targets.launch import Argument, KernelSpec, Launch, Schedule
 
 _SMALL_SUMS = 128 * 128  # a workgroup with fewer multiplies faster than L2 can feed every SM
 
@@ -74,7 +74,7 @@ class PersistentGrid(NamedTuple):
             return 1
         return ceil_div(self.down, max(round(self.down / square), 1))
 
-    def schedule(self, kernel: Kernel, arguments: Mapping[str, Argument], chip: Gpu) -> Schedule:
+    def schedule(self, kernel: KernelSpec, arguments: Mapping[str, Argument], chip: Gpu) -> Schedule:
         mine, cluster = {"width": self.width, "tiles": self.tiles, **self.raster(chip).arguments}, self.cluster(chip)
         groups = round_up(min(self.tiles, self.slots) * self.size, cluster)
         return Schedule((Launch(kernel, groups, {**arguments, **mine}, cluster),))

@@ -27,7 +27,7 @@ from tilewright.kernels.operands import Operands
 from tilewright.matrix import Access
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Gpu
-from tilewright.targets.launch import Kernel, Schedule
+from tilewright.targets.launch import KernelSpec, Schedule
 from tilewright.targets.nvidia.chips import ACCUMULATOR_16X8
 
 _QUEUE_SECONDS = 2.2e-6  # of memory's work, which the pipelines together ask for ahead
@@ -160,7 +160,7 @@ class Sliced(HopperInstance):
         shape, grain = ((right.results, left.results), (fine, 8)) if self.is_swapped else ((self.m, self.n), (8, fine))
         arguments = pipeline_arguments((left, right), factors, self._stages_used(grid), readers=2)
         return grid.schedule(
-            Kernel(sliced_gemm, facts, self.threads), arguments | edge_arguments(problem, shape, grain)
+            KernelSpec(sliced_gemm, facts, self.threads), arguments | edge_arguments(problem, shape, grain)
         )
 
     def _stages_used(self, grid: Grid) -> int:

@@ -10,7 +10,7 @@ from tilewright.kernels.interaction.cpu.sums import RegisterSums
 from tilewright.kernels.interaction.problem import Interaction, InteractionForm, InteractionInstance
 from tilewright.targets.chips import Cpu
 from tilewright.targets.host.pool import groups_for
-from tilewright.targets.launch import Kernel, Launch
+from tilewright.targets.launch import KernelSpec, Launch
 
 _BUSY_SUMS = 8  # independent ones, that two FMA units with a latency of four cycles need
 _NEAR_BYTES, _STREAMED_CYCLES = 24 << 10, 3  # a larger strip comes from the second-level cache, at this for each vector
@@ -42,7 +42,7 @@ class Vectors(InteractionInstance[Cpu]):
         cut, seconds = self._cut(problem, chip), self.seconds(problem, chip)
         units = problem.batch * cut.places
         share = ceil_div(units, groups_for(seconds))
-        kernel = Kernel(interaction_backward if problem.is_backward else interaction, (cut,))
+        kernel = KernelSpec(interaction_backward if problem.is_backward else interaction, (cut,))
         return Launch(kernel, ceil_div(units, share), {**problem.arguments, "share": share}, seconds=seconds)
 
     def _cut(self, problem: Interaction, chip: Cpu) -> CpuForward | CpuBackward:

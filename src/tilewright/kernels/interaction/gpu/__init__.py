@@ -18,7 +18,7 @@ from tilewright.kernels.interaction.gpu.forward import GpuForward, interaction
 from tilewright.kernels.interaction.gpu.wave_group import WorkgroupLayout
 from tilewright.kernels.interaction.problem import Interaction, InteractionForm, InteractionInstance
 from tilewright.targets.chips import Gpu
-from tilewright.targets.launch import Kernel, Launch
+from tilewright.targets.launch import KernelSpec, Launch
 
 _MOST_BLOCKS = 4  # along the side of a panel
 _LONGEST_SIDE = 48  # of a block
@@ -63,7 +63,7 @@ class Fragments(InteractionInstance[Gpu]):
         registers = 64 if cut.form.dtype.is_narrow else 128  # of a work-item
         resident = min(chip.shared_bytes // (samples * cut.shared_bytes), chip.registers // (threads * registers))
         layout = WorkgroupLayout(cut.waves, samples, cut.places, min(max(resident, 1), 16))
-        kernel = Kernel(interaction_backward if problem.is_backward else interaction, (cut, layout), threads)
+        kernel = KernelSpec(interaction_backward if problem.is_backward else interaction, (cut, layout), threads)
         return Launch(kernel, ceil_div(problem.batch, samples) * cut.places, problem.arguments)
 
     def _cut(self, problem: Interaction, chip: Gpu) -> GpuForward | GpuBackward:
