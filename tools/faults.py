@@ -52,6 +52,7 @@ FAULTS = {
     "no wait for the last store": (EPILOGUE, "warp.k, in_flight=0", "warp.k, in_flight=1"),
     "a missed edge of rows": (EPILOGUE, "(row + down < operands.m) & (across < columns)", "across < columns"),
     "a missed edge of an overlap": (EPILOGUE, "(above < down + ROWS) &", "(above < down + 9999) &"),
+    "a missed edge of a side overlap": (EPILOGUE, "(before < across + self._line)", "(before < across + 9999)"),
     "a missed edge of K": (f"{KERNELS}/scheduler.py", "k.ceil_div(operands.k, self.depth)", "operands.k // self.depth"),
     "no barrier before stages become buffers": (
         f"{KERNELS}/roles.py",

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tilewright as tw
 from tilewright.kernels import instances_for
 from tilewright.kernels.gpu.hopper.epilogue import buffer_bytes
 from tilewright.kernels.gpu.hopper.persistent import Persistent
@@ -75,6 +76,27 @@ def test_tiles_that_overlap_at_the_edge_update_c_in_place_once(backend, name, ca
     expected = (a.astype(f64) @ b.astype(f64) + 2 * c.astype(f64)).astype(out_type)
     supported_or_skip(backend, name, a, b, c=c, beta=2, out=c)
     assert backend.matmul(a, b, c=c, beta=2, out=c, instance=name).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("sizes", [(2 * 128 + 8, 128), (128, 2 * 128 + 8)], ids=["rows", "columns"])
+def test_a_tile_that_is_moved_back_leaves_alone_what_an_earlier_wave_stored(sizes):
+    """Tiles of one wave would both read c before either stores, and so agree. Here the third follows the second."""
+    (a, b), c = factors(*sizes, 72, bf16, "NN", fill=small_integers), small_integers(sizes, f32, 3)
+    expected = widened(a) @ widened(b) + 2 * widened(c)
+    tw.matmul(a, b, c=c, beta=2, out=c, instance="hopper_128x128", target=SMALL_HOPPER)
+    np.testing.assert_array_equal(c, expected)
+
+
+def test_results_wait_for_the_last_reader_of_a_stage_that_lies_in_their_buffers():
+    def told(k):
+        problem = plan_for("sm_90", 128, 128, k, "bf16", "NN").problem
+        return named("hopper_128x128").schedule(problem, GPUS["sm_90"], 1).launches[0].arguments
+
+    k = 64 * told(64)["stages"]  # so that the last step is in the last stage
+    assert told(k)["stages_in_buffers"]
+    a, b = factors(128, 128, k, bf16, "NN", fill=small_integers)
+    out = tw.matmul(a, b, out=poisoned((128, 128), f32), instance="hopper_128x128", target="sim:sm_90")
+    np.testing.assert_array_equal(out, widened(a) @ widened(b))
 
 
 def named(name):
