@@ -43,7 +43,7 @@ def largest(chip, dtype, layout, size, options):
 def test_the_largest_tiles_use_the_matrix_unit_and_wide_loads_and_no_scratch(turn, chip):
     for number, (dtype, options) in enumerate(KINDS if EVERYTHING else [KINDS[turn % 4]]):
         plan = largest(chip, dtype, LAYOUTS[(turn + number) % 4], 4096, options)
-        text, instruction = plan.assembly(), plan.schedule.launches[0].kernel.facts[1].recipe.instruction
+        text, instruction = plan.assembly(), plan.schedule.launches[0].kernel.facts[1].atom.instruction
         assert instruction.name in text if instruction.on_matrix_unit else not re.search("v_mfma|v_wmma", text)
         assert re.search(r"global_load_(dwordx4|b128)", text)
         assert text.endswith(NO_SCRATCH)
