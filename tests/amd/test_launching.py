@@ -288,7 +288,7 @@ def test_cuda_means_the_amd_card_beside_rocm_builds(install, rocm_builds):
 
 def test_the_self_test_reports_the_card_and_each_failure(install, monkeypatch):
     def few(target):
-        checks = checks_for(target)
+        checks = list(checks_for(target))
         wrong = Check("Types", "f99", lambda site: tw.matmul(np.eye(2), np.eye(3)))
         return [wrong, next(each for each in checks if each.family == "Element-wise"), checks[-1]]
 

@@ -11,7 +11,6 @@ from numpy.lib.stride_tricks import as_strided
 
 from tilewright.arrays.dtypes import i8
 from tilewright.arrays.libraries import CuPy, NumPy, Torch, library_of
-from tilewright.arrays.view import span
 from tilewright.bench import memory
 from tilewright.bench.cpu import CpuRig
 from tilewright.bench.cuda import CudaRig
@@ -65,7 +64,7 @@ class Replica:
     def __init__(self, original: Any, rig: Rig) -> None:
         library = library_of(original, "an array")
         self._original, view = original, library.view(original, "an array")
-        self.dtype, (start, end) = view.dtype, span(view.shape, view.strides, view.dtype.size)
+        self.dtype, (start, end) = view.dtype, view.span
         lead = _MARGIN + (library.address(original) + start) % rig.alignment
         self.bytes = rig.random(lead + end - start + _MARGIN, i8)
         self._flat = self.bytes[lead:-_MARGIN].view(original.dtype)
@@ -77,8 +76,7 @@ class Replica:
 
     @staticmethod
     def size_of(original: Any) -> int:
-        view = library_of(original, "an array").view(original, "an array")
-        start, end = span(view.shape, view.strides, view.dtype.size)
+        start, end = library_of(original, "an array").view(original, "an array").span
         return end - start + 2 * _MARGIN
 
     def restore(self) -> None:

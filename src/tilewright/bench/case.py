@@ -1,7 +1,7 @@
 """A problem to measure, described without its arrays."""
 
 from dataclasses import dataclass, replace
-from math import prod
+from math import comb, prod
 from typing import Any
 
 from tilewright.arrays.dtypes import DType, as_dtype, result_type
@@ -91,7 +91,7 @@ class Case:
 
     @property
     def is_interaction(self) -> bool:
-        """Then it is no product, and has a benchmark of its own."""
+        """Then it is `batch` samples of m features of dim k. Its flops are the whole square's, as rocWMMA counts."""
         return self.op in ("forward", "backward")
 
     @property
@@ -109,7 +109,13 @@ class Case:
 
     @property
     def storage(self) -> dict[str, Storage]:
-        """By the names in `OperandSet`."""
+        """By the names in `OperandSet`. An interaction's x is a; backward, grad is b, grad_x out and grad_dense c."""
+        if self.is_interaction:
+            x, width = Storage(self.element, (self.batch, self.m), self.k, self.k), self.k + comb(self.m, 2)
+            flat, dense = (Storage(self.element, (self.batch,), length, length) for length in (width, self.k))
+            if self.op == "backward":
+                return {"a": x, "b": flat, "out": x, "c": dense}
+            return {"a": x, "b": Storage(self.element, (), 0, 0), "out": flat}
 
         def matrix(dtype: DType, rows: int, columns: int, leading: int | None, order: str) -> Storage:
             lines, length = (rows, columns) if order == "N" else (columns, rows)

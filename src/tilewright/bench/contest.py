@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 
 from tilewright.arrays.dtypes import as_dtype, promote
 from tilewright.bench import memory
-from tilewright.bench.arena import Arena, Replica
+from tilewright.bench.arena import Arena
 from tilewright.bench.case import Case
 from tilewright.bench.operands import Contender, Terms
 from tilewright.bench.peers import refusal
 from tilewright.bench.standings import Comparison, Standing
 from tilewright.bench.timing import race
-from tilewright.bench.trials import Fault, Stand, converted
+from tilewright.bench.trials import Stand, converted, replica_bytes
 from tilewright.formats.array import QuantizedArray
 from tilewright.products.matmul import matmul
 
@@ -28,8 +28,7 @@ class Contest:
     def __init__(self, arena: Arena, a: Any, b: Any, out: Any, accumulate: Any, options: dict[str, Any]) -> None:
         self._arena = arena
         self._arrays = arrays = converted(a, arena.adopt), converted(b, arena.adopt), converted(out, arena.adopt)
-        parts = [(each.data, each.scale) if isinstance(each, QuantizedArray) else (each,) for each in arrays]
-        size = sum(Replica.size_of(array) for part in parts for array in part)
+        size = sum(map(replica_bytes, arrays))
         self._set_count = arena.rig.set_count(size)
         if (needed := (self._set_count + memory.HEADROOM) * size) > (free := arena.rig.free_bytes()):
             raise MemoryError(f"copies of the arrays need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free")
@@ -42,12 +41,12 @@ class Contest:
     def hold(self, name: str, kernel: PeerCall, peers: Mapping[str, PeerCall] | None, rounds: int) -> Comparison:
         own, arena, stand = self._enter(kernel), self._arena, self._stand
         fault = self._fault_of(own)
-        record = partial(Comparison, name=name, verdict=self._stand.verdict, flops=self._flops())
+        record = partial(Comparison, name=name, verdict=stand.verdict, flops=self._flops())
         if fault:
-            return record(own=Standing(note=fault.text), verdict=fault.verdict)
+            return record(own=Standing(note=fault))
 
         rivals = {OURS: self._ours} | {peer: self._enter(each) for peer, each in (peers or {}).items()}
-        excuses = {peer: found.text for peer, each in rivals.items() if (found := self._fault_of(each))}
+        excuses = {peer: found for peer, each in rivals.items() if (found := self._fault_of(each))}
         if peers is None:
             rivals |= (usual := self._usual_peers())
             excuses |= {peer: f"it {text}" for peer, each in usual.items() if (text := refusal(each, stand.operands))}
@@ -56,8 +55,8 @@ class Contest:
         timer, *others = arena.rig.timers([own, *(rivals[peer] for peer in runners)], sets)
         seconds = timer.settled_block()  # which also brings the device to its working temperature
         races = {peer: race(timer, other, rounds) for peer, other in zip(runners, others, strict=True)}
-        if fault := self._stand.fault_in(partial(timer.run, 1), "the given data", " once it had been timed"):
-            return record(own=Standing(note=fault.text), verdict=fault.verdict)
+        if fault := stand.fault_in(partial(timer.run, 1), "the given data", " once it had been timed"):
+            return record(own=Standing(note=fault), verdict=stand.verdict)
 
         standings = {
             peer: Standing(each.rival_seconds, each.speed_up, each.rival_conditions) for peer, each in races.items()
@@ -73,7 +72,7 @@ class Contest:
     def _enter(self, kernel: PeerCall) -> Contender:
         return lambda x: partial(kernel, *(converted(each, self._arena.present) for each in (x.a, x.b, x.out)))
 
-    def _fault_of(self, contender: Contender) -> Fault | None:
+    def _fault_of(self, contender: Contender) -> str | None:
         if (fault := self._stand.fault_of(contender)) or not self._arena.rig.graphs:
             return fault
         # A launch on another stream than torch's current one is not captured, and an empty graph is very fast.
@@ -89,14 +88,11 @@ class Contest:
         is_plain = not any(isinstance(each, QuantizedArray) for each in (a, b))
         if not is_plain or _is_array(alpha) or _is_array(beta) or isinstance(c, Complex) or isinstance(bias, Complex):
             return {}
-        terms, element = (
-            Terms(alpha, beta, get("activation")),
-            promote(*(as_dtype(x.dtype, "a factor") for x in (a, b))),
-        )
 
         def with_epilogue(peer: Contender) -> Contender:
-            return lambda x: peer(replace(x, c=c, bias=bias, terms=terms))
+            return lambda x: peer(replace(x, c=c, bias=bias, terms=Terms(alpha, beta, get("activation"))))
 
+        element = promote(*(as_dtype(x.dtype, "a factor") for x in (a, b)))
         found = self._arena.rig.peers(Case(1, 1, 1, dtype=element.name), get("math", "default"))
         return {name: with_epilogue(peer) for name, peer in found.items()}
 

@@ -1,9 +1,10 @@
 """What a measurement gives."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 from tilewright.bench.case import Case
 from tilewright.bench.timing import Race
@@ -18,7 +19,7 @@ class UnmeasuredError(Exception):
         self.status = status
 
 
-@dataclass(frozen=True)
+@dataclass
 class Result:
     """One kernel on one problem. It has a time only if it is "ok", and otherwise a note that says why not.
 
@@ -32,26 +33,23 @@ class Result:
     seconds: float | None = None
     peer: str | None = None  # the fastest
     race: Race | None = None  # against it
-    peer_seconds: Mapping[str, float] = field(default_factory=dict)  # of every peer
+    peer_seconds: dict[str, float] = field(default_factory=dict)  # of every peer
     error: float | None = None  # of an interaction, as rocWMMA has it: the largest |a - b| / (|a| + |b| + 1)
-
-    @property
-    def is_fault(self) -> bool:
-        return self.status in ("wrong", "failed")
 
     @property
     def is_tuned(self) -> bool:
         return self.kernel is not None and self.kernel.origin not in ("the model", "the caller")
 
-
-def attempt(measure: Callable[[], Result], case: Case, kernel: Candidate | None = None) -> Result:
-    """The result of a measurement, whatever becomes of it: one problem must not cost a run the others."""
-    try:
-        return measure()
-    except UnmeasuredError as error:
-        return Result(case, kernel, error.status, str(error))
-    except Exception as error:
-        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # torch's
-            return Result(case, kernel, "skipped", "ran out of memory")
-        logging.getLogger(__name__).exception("%s failed", case)
-        return Result(case, kernel, "failed", f"{type(error).__name__}: {error}")
+    @contextmanager
+    def attempt(self) -> Iterator[Self]:
+        """Records whatever becomes of the measurement in the block: one problem must not cost a run the others."""
+        try:
+            yield self
+        except UnmeasuredError as error:
+            self.status, self.note = error.status, str(error)
+        except Exception as error:
+            if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # torch's
+                self.status, self.note = "skipped", "ran out of memory"
+            else:
+                logging.getLogger(__name__).exception("%s failed", self.case)
+                self.status, self.note = "failed", f"{type(error).__name__}: {error}"

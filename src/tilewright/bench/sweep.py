@@ -6,7 +6,7 @@ from statistics import median
 
 from tilewright.bench.case import Case
 from tilewright.bench.operands import Contender
-from tilewright.bench.results import Result, attempt
+from tilewright.bench.results import Result
 from tilewright.bench.rig import Rig
 from tilewright.bench.timing import ROUNDS
 from tilewright.bench.workload import Workload, plan_for
@@ -27,14 +27,11 @@ def forced(workload: Workload, kernel: Candidate, options: Options) -> Contender
 
 def trial(workload: Workload, kernel: Candidate, options: Options, rounds: int = ROUNDS) -> Result:
     """Check one instance, and time it alone."""
-
-    def measure() -> Result:
+    with Result(workload.case, kernel).attempt() as result:
         (timer,) = workload.timers(forced(workload, kernel, options))
         timer.settle()  # the check has left NumPy's threads spinning
-        seconds = median(timer.block(_BLOCK_SECONDS) for _ in range(rounds))
-        return Result(workload.case, kernel, seconds=seconds)
-
-    return attempt(measure, workload.case, kernel)
+        result.seconds = median(timer.block(_BLOCK_SECONDS) for _ in range(rounds))
+    return result
 
 
 def fastest_first(trials: Iterable[Result]) -> list[Result]:

@@ -1,7 +1,6 @@
 """What someone's kernel must get right before it is timed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from math import nan, sqrt
 from typing import Any, Literal
 
@@ -29,42 +28,16 @@ _PACKED_SIGNS = (0x22, 0x2A, 0xA2, 0xAA)  # pairs of 1 and -1 in fp4
 _DEVIATIONS = 8  # times √K, beyond which no sum of random signs strays
 
 
-@dataclass(frozen=True)
-class Fault:
-    text: str
-    verdict: Verdict | None = None
-
-
 def converted(operand: Any, convert: Callable[[Any], Any]) -> Any:
     if isinstance(operand, QuantizedArray):
         return Quantized.unchecked(convert(operand.data), convert(operand.scale), operand.format)
     return convert(operand)
 
 
-class _FactorReplica:
-    """A replica of `a` or `b`, which may have scales."""
-
-    def __init__(self, original: Any, rig: Rig, seed: int) -> None:
-        self._replicas, self._seed = list[Replica](), seed
-
-        def replicate(array: Any) -> Any:
-            self._replicas.append(Replica(array, rig))
-            return self._replicas[-1].array
-
-        self.value = converted(original, replicate)
-        self._types = original.format[:2] if isinstance(original, QuantizedArray) else (self._replicas[0].dtype,)
-
-    def fill(self, data: Data) -> None:
-        codes, *scales = self._replicas
-        if data == "the given data":
-            codes.restore()
-        else:
-            codes.draw(_palette(self._types[0], data), self._seed)
-        for scale in scales:
-            if data == "small integers":
-                scale.draw(np.ones(1, self._types[-1].numpy), self._seed)
-            else:
-                scale.restore()
+def replica_bytes(operand: Any) -> int:
+    if isinstance(operand, QuantizedArray):
+        return replica_bytes(operand.data) + replica_bytes(operand.scale)
+    return Replica.size_of(operand)
 
 
 def _palette(dtype: DType, data: Data) -> np.ndarray[Any, Any]:
@@ -85,19 +58,19 @@ class Stand:
 
     def __init__(self, rig: Rig, a: Any, b: Any, out: Any, options: dict[str, Any]) -> None:
         self._rig, self._options, self._out = rig, options, Replica(out, rig)
-        self._factors = _FactorReplica(a, rig, seed=1), _FactorReplica(b, rig, seed=2)
-        self.operands = OperandSet(self._factors[0].value, self._factors[1].value, self._out.array)
-        self.verdict: Verdict | None = None  # of the last kernel tried, on the given data
+        self._codes, self._scales = list[tuple[Replica, DType]](), list[tuple[Replica, DType]]()
+        self.operands = OperandSet(self._replicated(a), self._replicated(b), self._out.array)
+        self.verdict: Verdict | None = None  # the last that failed, or that was on the given data
         self._fill("the given data")
 
-    def fault_of(self, contender: Contender) -> Fault | None:
+    def fault_of(self, contender: Contender) -> str | None:
         """The first, if there is any. The stand is left with the given data."""
         call = contender(self.operands)
         fault = next(filter(None, (self.fault_in(call, data, occasion) for data, occasion in _TRIALS)), None)
         self._fill("the given data")
         return fault
 
-    def fault_in(self, call: Callable[[], object], data: Data, occasion: str = "") -> Fault | None:
+    def fault_in(self, call: Callable[[], object], data: Data, occasion: str = "") -> str | None:
         x = self.operands
         self._fill(data)
         before = self._poisoned() + 0
@@ -106,18 +79,34 @@ class Stand:
         self._rig.wait()
         self._fill(data)  # again, so that a kernel gains nothing by changing its factors
         judge = verify_whole_numbers if data == "small integers" and self._sums_are_exact() else verify
-        verdict = judge(x.a, x.b, x.out, **self._options)
-        if data == "the given data":
+        if not (verdict := judge(x.a, x.b, x.out, **self._options)) or data == "the given data":
             self.verdict = verdict
         if not verdict:
-            return Fault(f"on {data}{occasion}, {verdict}", verdict)
+            return f"on {data}{occasion}, {verdict}"
         if (self._poisoned() != before).any():
-            return Fault(f"on {data}{occasion}, it wrote outside the elements of out")
+            self.verdict = None
+            return f"on {data}{occasion}, it wrote outside the elements of out"
         return None
 
+    def _replicated(self, factor: Any) -> Any:
+        if not isinstance(factor, QuantizedArray):
+            self._codes.append((plain := Replica(factor, self._rig), plain.dtype))
+            return plain.array
+        self._codes.append((codes := Replica(factor.data, self._rig), factor.format.dtype))
+        self._scales.append((scale := Replica(factor.scale, self._rig), factor.format.scale_dtype))
+        return Quantized.unchecked(codes.array, scale.array, factor.format)
+
     def _fill(self, data: Data) -> None:
-        for factor in self._factors:
-            factor.fill(data)
+        for seed, (codes, dtype) in enumerate(self._codes, 1):
+            if data == "the given data":
+                codes.restore()
+            else:
+                codes.draw(_palette(dtype, data), seed)
+        for scale, dtype in self._scales:
+            if data == "small integers":
+                scale.draw(np.ones(1, dtype.numpy), 0)
+            else:
+                scale.restore()
 
     def _poisoned(self) -> Any:
         """Fills `out`, and returns the memory that holds it, margins and padding included."""

@@ -1,9 +1,9 @@
 """Finding the fastest instance by measurement, and storing it for later calls."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tilewright.bench.case import Case
-from tilewright.bench.results import Result, UnmeasuredError, attempt
+from tilewright.bench.results import Result, UnmeasuredError
 from tilewright.bench.rig import Rig
 from tilewright.bench.sweep import fastest_first, forced, supporting, trial
 from tilewright.bench.timing import ROUNDS, race
@@ -17,16 +17,12 @@ _SPLIT_FACTORS = (0.5, 0.75, 1.5, 2)  # of the model's count
 _MARGIN = 1.01  # a lead that is smaller is noise
 
 
-@dataclass(frozen=True)
-class Tuning:
-    winner: Result  # stored if it is "ok"
-    gain: float | None  # its speed over that of the model's pick
-    trials: tuple[Result, ...]
+@dataclass
+class Tuning(Result):
+    """The winner, which is stored if it is "ok"."""
 
-    @property
-    def faults(self) -> list[Result]:
-        results = self.trials if self.winner in self.trials else (*self.trials, self.winner)
-        return [each for each in results if each.is_fault]
+    gain: float | None = None  # its speed over that of the model's pick
+    trials: list[Result] = field(default_factory=list)
 
 
 def contestants(case: Case, rig: Rig, options: Options) -> list[Candidate]:
@@ -48,31 +44,28 @@ def contestants(case: Case, rig: Rig, options: Options) -> list[Candidate]:
 
 def tune(case: Case, rig: Rig, options: Options | None = None, rounds: int = ROUNDS) -> Tuning:
     """Try every contestant briefly, let the leaders challenge the model's pick, and store the winner."""
-    options, trials = options or Options(), list[Result]()
-    gain: float | None = None
-
-    def search() -> Result:
-        nonlocal gain
+    options = options or Options()
+    with Tuning(case).attempt() as found:
         if not (kernels := contestants(case, rig, options)):
             raise UnmeasuredError("skipped", "no instance supports this problem")
         workload = Workload(case, rig, options.math)
-        trials.extend(trial(workload, kernel, options, rounds) for kernel in kernels)
-        if not (right := [each for each in trials if each.status == "ok"]):
-            return trials[0]
-        winner, lead = _play_off(workload, [right[0], *fastest_first(right)[:_LEADERS]], options, rounds)
-        gain = lead if right[0] is trials[0] else None
-        return winner
-
-    winner = attempt(search, case)
-    if winner.kernel and winner.seconds:
+        found.trials = [trial(workload, kernel, options, rounds) for kernel in kernels]
+        if not (right := [each for each in found.trials if each.status == "ok"]):
+            return Tuning(**vars(found.trials[0]), trials=found.trials)
+        leaders = [right[0], *fastest_first(right)[:_LEADERS]]
+        found.kernel, found.seconds, lead = _play_off(workload, leaders, options, rounds)
+        found.gain = lead if right[0] is found.trials[0] else None
+    if found.kernel and found.seconds:
         problem = plan_for(case, rig, options).problem
         assert problem is not None
-        tuning.store(problem, rig.target, tuning.Winner(winner.kernel.name, winner.kernel.split_k), winner.seconds)
-    return Tuning(winner, gain, tuple(trials))
+        tuning.store(problem, rig.target, tuning.Winner(found.kernel.name, found.kernel.split_k), found.seconds)
+    return found
 
 
-def _play_off(workload: Workload, leaders: list[Result], options: Options, rounds: int) -> tuple[Result, float]:
-    """The first holds the title until another beats it in a full race. Also its lead over the first."""
+def _play_off(
+    workload: Workload, leaders: list[Result], options: Options, rounds: int
+) -> tuple[Candidate, float | None, float]:
+    """The first holds the title until another beats it in a full race. With its time, and its lead over the first."""
     kernels = list(dict.fromkeys(each.kernel for each in leaders if each.kernel))
     timers = workload.timers(*(forced(workload, kernel, options) for kernel in kernels))
     timers[0].settle()  # once, after the checks: from here on all share our threads
@@ -85,4 +78,4 @@ def _play_off(workload: Workload, leaders: list[Result], options: Options, round
             holder, seconds, lead = challenger, outcome.seconds, lead * outcome.speed_up
         else:
             seconds = outcome.rival_seconds
-    return Result(workload.case, kernels[holder], seconds=seconds), lead
+    return kernels[holder], seconds, lead

@@ -20,6 +20,7 @@ from tilewright.bench.timing import Timer
 from tilewright.fusion.fused import fuse
 from tilewright.integers import round_up
 from tilewright.planning.options import Options
+from tilewright.products.interaction import InteractionOp
 from tilewright.products.matmul import matmul
 from tilewright.runtime.plan import Plan
 
@@ -56,10 +57,16 @@ def varied_scales(name: str, stored: Storage) -> np.ndarray[Any, Any] | None:
 class Workload:
     """`sets` of operands, by default as many as the rig wants to take in turn."""
 
+    error: float | None = None  # of the last result judged, where the operation has a customary figure
+
     def __init__(
         self, case: Case, rig: Rig, math: str = "default", sets: int | None = None, fill: Fill = varied_scales
     ) -> None:
         self.case, self.rig, self.math, self.sets = case, rig, math, _allocate(case, rig, sets, fill)
+
+    @staticmethod
+    def plan(case: Case, rig: Rig, options: Options) -> Plan | InteractionOp:
+        return plan_for(case, rig, options)
 
     def ours(self, options: Options) -> Contender:
         if self.case.terms.needs_blas:
@@ -75,9 +82,12 @@ class Workload:
 
         return contender
 
+    def offered_peers(self) -> dict[str, Contender]:
+        return self.rig.peers(self.case, self.math)
+
     def peers(self) -> tuple[dict[str, Contender], list[str]]:
         """Those that take the problem, and what the others say."""
-        offered = self.rig.peers(self.case, self.math)
+        offered = self.offered_peers()
         excuses = {name: text for name, peer in offered.items() if (text := refusal(peer, self.sets[0]))}
         willing = {name: peer for name, peer in offered.items() if name not in excuses}
         refusals = [f"{name} {text}" for name, text in excuses.items()]

@@ -17,8 +17,9 @@ app = typer.Typer(
 )
 for command in (info.info, bench.bench, check.check, replay.replay, report.report, tune.tune, asm.asm, cache.cache):
     app.command()(command)
-for tool in (vendor.rocblas_bench, vendor.hipblaslt_bench):
-    app.command(context_settings=vendor.RAW_WORDS)(tool)
+for name in vendor.TOOLS:
+    summary = f"Take {name}'s GEMM options, and print its columns."
+    app.command(name, help=summary, context_settings=vendor.RAW_WORDS)(vendor.stand_in)
 
 
 def main() -> None:

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from tilewright.bench import interaction, suites
+from tilewright.bench import suites
 from tilewright.bench.case import Case
 from tilewright.bench.devices import open_rig
+from tilewright.bench.interaction import InteractionWorkload
 from tilewright.bench.measure import measure
 from tilewright.bench.results import Result, UnmeasuredError
 from tilewright.bench.rig import Rig
@@ -55,38 +56,33 @@ def bench(
 ) -> None:
     """Check products, and time them beside cuBLAS, NumPy and torch."""
     of_a_product = any((layout, lda, ldb, ldc, split_k, batch_invariant, group, math != "default"))
+    is_interaction = op.lower() == "interaction"
     with reading_the_call():
         if op.lower() not in ("matmul", "interaction"):
             raise ValueError(f"unknown --op '{op}': use matmul or interaction")
         check_destinations(save)
-    is_interaction = op.lower() == "interaction"
+        problem = m, n, k, batch, dtype, suite, seed is not None, is_interaction, of_a_product
+        if budgets and any((*problem, instance, all_instances, save)):
+            raise ValueError("--budgets has its own problems, and takes only --target, --rounds and --json")
+        if is_interaction and (of_a_product or n not in (None, m)):
+            raise ValueError("an interaction takes -m, -k, --batch and --dtype, and none of a product's options")
+        options, rig = Options.checked(math.lower(), split_k, batch_invariant, instance), open_rig(target)
     if budgets:
-        with reading_the_call():
-            problem = m, n, k, batch, dtype, suite, seed is not None, is_interaction, of_a_product
-            if any((*problem, instance, all_instances, save)):
-                raise ValueError("--budgets has its own problems, and takes only --target, --rounds and --json")
-            rig = open_rig(target)
         budget_table.run(rig, rounds, json)
     if is_interaction:
         with reading_the_call():
-            if of_a_product or n not in (None, m):
-                raise ValueError("an interaction takes -m, -k, --batch and --dtype, and none of a product's options")
             cases = flags.both_directions(m, k, batch, dtype)
             if (cases and (suite or seed is not None)) or (instance and all_instances):
                 raise ValueError("give either -m and -k or --suite, and either --instance or --all-instances")
-            rig = open_rig(target)
             cases = cases or suites.load(suite or "full", rig.target.device, ["interaction"], seed)
-            names = sorted(each.name for each in interaction.plan_for(cases[0], rig, instance).candidates)
-        tasks = [
-            Task(case, Options(instance=name)) for case in cases for name in (names if all_instances else [instance])
-        ]
-        deliver(_beside_peers(INTERACTION, tasks, rig, Options(instance=instance), rounds), save, json)
+            names = sorted(each.name for each in InteractionWorkload.plan(cases[0], rig, options).candidates)
+        choices = [Options(instance=name) for name in names] if all_instances else [options]
+        tasks = [Task(case, choice) for case in cases for choice in choices]
+        deliver(_beside_peers(INTERACTION, tasks, rig, options, rounds), save, json)
     with reading_the_call():
-        case = flags.one_problem(m, n, k, batch, dtype, layout, lda, ldb, ldc)
+        case = flags.one_problem(dtype, layout, m=m, n=n, k=k, batch=batch, lda=lda, ldb=ldb, ldc=ldc)
         if all_instances and (case is None or instance is not None):
             raise ValueError("--all-instances takes one problem (-m, -n, -k), and no --instance")
-        options = Options.checked(math.lower(), split_k, batch_invariant, instance)
-        rig = open_rig(target)
         cases = flags.problems(case, suite, group, rig.target.device, seed)
         if case is not None and (reason := rig.lacks(case.element)):
             raise ValueError(reason)
@@ -99,7 +95,8 @@ def bench(
 
 def _beside_peers(command: str, tasks: Sequence[Task], rig: Rig, options: Options, rounds: int) -> dict[str, Any]:
     def measured(task: Task) -> Result:
-        return (interaction.measure if task.case.is_interaction else measure)(task.case, rig, task.options, rounds)
+        kind = InteractionWorkload if task.case.is_interaction else Workload
+        return measure(task.case, rig, task.options, rounds, kind)
 
     results = work_through(tasks, measured)
     rows = [records.rated(each, rig, options) for each in results]

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from math import ceil, floor, log, log10
 from typing import NamedTuple, Self
 
-from tilewright.cli.saved import Group, Row
+from tilewright.cli.saved import Row
 
-_MAX_BARS = 60
-_MAX_POINTS = 2000
 _MAX_TICKS = 12
 
 
@@ -48,40 +46,6 @@ class Axis:
         return [tick for power in decades for step in steps if low <= (tick := step * 10.0**power) <= high]
 
 
-class Bars(NamedTuple):
-    """From 1 to each speed-up, so that twice as fast and twice as slow look alike."""
-
-    axis: Axis
-    bars: list[tuple[str, float, Row]]  # a name, and a ratio
-    left_out: int
-
-
-def bars(ratios: Sequence[tuple[str, float, Row]], start: float, end: float) -> Bars | None:
-    if not ratios:
-        return None
-    weights = [(row.count or 1) * max(row.seconds or 0, row.rival_seconds or 0) for _, _, row in ratios]
-    heaviest = sorted(sorted(range(len(ratios)), key=lambda index: -weights[index])[:_MAX_BARS])
-    shown = [ratios[index] for index in heaviest]
-    return Bars(
-        Axis.around([0.9, 1.1, *(ratio for _, ratio, _ in shown)], 2, start, end), shown, len(ratios) - len(shown)
-    )
-
-
-class Strips(NamedTuple):
-    """A lane for each group, with a dot for each of its speed-ups."""
-
-    axis: Axis
-    lanes: list[tuple[Group, list[float]]]
-    untimed: int
-
-
-def strips(groups: Sequence[Group], start: float, end: float) -> Strips:
-    lanes = [(group, [row.speed_up for row in group.rows if row.speed_up]) for group in groups if group.mean]
-    ratios = [ratio for _, each in lanes for ratio in each]
-    axis = Axis.around([0.499, 2.001, *ratios], 2**0.25, start, end)
-    return Strips(axis, lanes, sum(len(group.rows) for group in groups) - len(ratios))
-
-
 class Point(NamedTuple):
     row: Row
     intensity: float  # flops for each byte
@@ -104,30 +68,21 @@ class Series(NamedTuple):
         return " ".join(f"{x(intensity)},{y(tflops)}" for intensity, tflops in corners)
 
 
-class Roofline(NamedTuple):
-    x: Axis
-    y: Axis
-    series: list[Series]
-
-
-def roofline(rows: Sequence[Row], across: tuple[float, float], up: tuple[float, float]) -> Roofline | None:
+def roofline(rows: Sequence[Row]) -> tuple[Axis, Axis, list[Series]] | None:
     series: dict[tuple[str, str], Series] = {}
-    for row in rows[:_MAX_POINTS]:
+    for row in rows:
         traffic, bandwidth = row.gigabytes_per_second, row.peak_gigabytes_per_second
         if row.tflops and traffic and row.peak_tflops and bandwidth:
             name = row.words[1].partition(">")[0] + f" as {row.math}" * (row.math != "default")
-            kind = series.setdefault(
-                (name, f"{row.peak_tflops:.2g}"), Series(name, row.peak_tflops, bandwidth / 1e3, [])
-            )
-            kind.points.append(
-                Point(row, 1e3 * row.tflops / traffic, row.tflops, row.speed_up and row.tflops / row.speed_up)
-            )
+            new = Series(name, row.peak_tflops, bandwidth / 1e3, [])
+            point = Point(row, 1e3 * row.tflops / traffic, row.tflops, row.speed_up and row.tflops / row.speed_up)
+            series.setdefault((name, f"{new.peak:.2g}"), new).points.append(point)
     if not series:
         return None
     kinds = list(series.values())
     points = [point for kind in kinds for point in kind.points]
     ridges = [scale * kind.peak / kind.bandwidth for kind in kinds for scale in (0.5, 2)]
     heights = [each for point in points for each in (point.tflops, point.peer_tflops) if each]
-    x = Axis.around([*ridges, *(point.intensity for point in points)], 4, *across)
-    y = Axis.around([*heights, *(scale * kind.peak for kind in kinds for scale in (0.5, 1.1))], 2, *up)
-    return Roofline(x, y, kinds)
+    x = Axis.around([*ridges, *(point.intensity for point in points)], 4, 70, 770)
+    y = Axis.around([*heights, *(scale * kind.peak for kind in kinds for scale in (0.5, 1.1))], 2, 420, 20)
+    return x, y, kinds

@@ -61,23 +61,15 @@ class Task(NamedTuple):
         return " ".join(filter(None, (str(self.call or self.case), direction, self.options.instance)))
 
 
-def one_problem(
-    m: int | None,
-    n: int | None,
-    k: int | None,
-    batch: int | None,
-    dtype: str | None,
-    layout: str | None,
-    *leading: int | None,
-) -> Case | None:
+def one_problem(dtype: str | None, layout: str | None, **sizes: int | None) -> Case | None:
     """The problem that the flags describe; None if none of them was given."""
-    if all(flag is None for flag in (m, n, k, batch, dtype, layout, *leading)):
+    given: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
+    if not given and dtype is None and layout is None:
         return None
-    if m is None or n is None or k is None:
+    if not given.keys() >= {"m", "n", "k"}:
         raise ValueError("a problem needs all of -m, -n and -k")
     element = as_dtype("f32" if dtype is None else dtype, "--dtype")
-    lda, ldb, ldc = leading or (None, None, None)
-    return Case(m, n, k, batch or 1, element.name, "NN" if layout is None else layout.upper(), lda, ldb, ldc)
+    return Case(dtype=element.name, layout="NN" if layout is None else layout.upper(), **given)
 
 
 def problems(

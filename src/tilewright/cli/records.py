@@ -4,6 +4,7 @@ import json
 import platform
 from collections.abc import Iterable
 from dataclasses import asdict, replace
+from math import comb
 from typing import Any
 
 import llvmlite
@@ -11,7 +12,6 @@ from llvmlite import binding
 
 import tilewright
 from tilewright.bench.case import Case
-from tilewright.bench.interaction import InteractionCase
 from tilewright.bench.logs.call import LoggedCall
 from tilewright.bench.results import Result
 from tilewright.bench.rig import Rig
@@ -116,12 +116,13 @@ def caveats(results: Iterable[tuple[object, Result]], rig: Rig) -> list[str]:
 
 def rated(row: Result, rig: Rig, options: Options) -> dict[str, Any]:
     """With the device's roofs. An interaction has rocWMMA's figures, and a roofline of the products that it needs."""
-    if not isinstance(case := row.case, InteractionCase):
+    if not (case := row.case).is_interaction:
         return result(row) | roofs(row, rig, options)
     product = Case(case.m, case.n, case.k, dtype=case.dtype, layout=case.layout)
     peaks, share = roofs(replace(row, case=product), rig, Options()), None
     tflops, gigabytes = peaks.values()
     if row.seconds and tflops and gigabytes:
-        share = max(case.needed_flops / tflops / 1e12, case.traffic / gigabytes / 1e9) / row.seconds
+        needed_flops = 2 * case.batch * comb(case.m, 2) * case.k * (2 if case.op == "backward" else 1)
+        share = max(needed_flops / tflops / 1e12, case.traffic / gigabytes / 1e9) / row.seconds
     figures = {"max_relative_error": row.error, "gflop": case.flops / 1e9, "roofline_share": share}
     return result(row) | peaks | figures | {"verdict": _VERDICTS[row.status]}

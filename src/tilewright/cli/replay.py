@@ -73,24 +73,21 @@ def read_workload(files: Sequence[str]) -> Log:
         fail(f"cannot read {error.filename or 'the input'} ({error.strerror})", WRONG_CALL)
     except reading.LimitError as error:
         fail(error, FAULT)
-    for line in (*log.errors, *_remarks(log)):
-        echo(line, err=True)
+    echo("\n".join([*log.errors, _summary(log)]), err=True)
     if not log.entries:
         wanted = "lines that rocBLAS, hipBLASLt or TILEWRIGHT_LOG wrote, or a CSV whose header has m, n and k"
         fail(f"there is no problem to run: the input must have {wanted}", FAULT)
     return log
 
 
-def _remarks(log: Log) -> list[str]:
+def _summary(log: Log) -> str:
     calls, unlisted = sum(each.count for each in log.entries.values()), log.unreadable - len(log.errors)
-    parts = [f"Read {counted(len(log.entries), 'problem')} in {counted(calls, 'call')}."]
-    parts += [f"Skipped {counted(log.skipped, 'line')} without a GEMM call."] * (log.skipped > 0)
-    parts += [f"Could not read {counted(log.unreadable, 'line')}{f', {unlisted:,} not listed' * (unlisted > 0)}."] * (
-        log.unreadable > 0
-    )
-    return [" ".join(parts)] + [f"Columns that were not read: {', '.join(log.ignored_columns)}."] * bool(
-        log.ignored_columns
-    )
+    text = f"Read {counted(len(log.entries), 'problem')} in {counted(calls, 'call')}."
+    if log.skipped:
+        text += f" Skipped {counted(log.skipped, 'line')} without a GEMM call."
+    if log.unreadable:
+        text += f" Could not read {counted(log.unreadable, 'line')}{f', {unlisted:,} not listed' * (unlisted > 0)}."
+    return text + f"\nColumns that were not read: {', '.join(log.ignored_columns)}." * bool(log.ignored_columns)
 
 
 def place(entry: LogEntry) -> dict[str, Any]:
@@ -127,7 +124,7 @@ def _document(log: Log, results: dict[LogEntry, Result], rig: Rig) -> dict[str, 
         skipped=log.skipped,
         unreadable=log.unreadable,
         errors=log.errors,
-        notes=[*records.caveats(results.items(), rig), *nearest, *_remarks(log)[: log.unreadable]],
+        notes=[*records.caveats(results.items(), rig), *nearest, *_summary(log).splitlines()[: log.unreadable]],
         interrupted=len(results) < len(log.entries),
     )
 

@@ -134,14 +134,8 @@ def _savings(run: SavedRun) -> None:
         problem, rest = [*row.words[:3], f"{row.count or 0:,}"], Text(f"{row.words[3]} {row.origin}".strip(), "dim")
         if not row.speed_up:
             return [*problem, _excuse(row)]
-        return [
-            *problem,
-            duration(row.seconds) + "*" * row.tuned,
-            figure(row.tflops),
-            *_peer(row),
-            duration(row.saved_seconds),
-            rest,
-        ]
+        speed = duration(row.seconds) + "*" * row.tuned, figure(row.tflops)
+        return [*problem, *speed, *_peer(row), duration(row.saved_seconds), rest]
 
     _print((*_PROBLEM, ">calls", *_SPEED[:2], *_PEER, ">saved", ""), map(cells, run.results))
     screen = console()
@@ -161,9 +155,9 @@ def tunings(outcomes: Iterable[tuple[Row, int, float | None]]) -> None:
     """Each winner, with the number of its trials and its gain."""
 
     def cells(row: Row, trials: int, gain: float | None) -> Line:
-        return (
-            [*row.words[:3], row.kernel, *_speed(row), str(trials), _ratio(gain)] if row.seconds else _unmeasured(row)
-        )
+        if not row.seconds:
+            return _unmeasured(row)
+        return [*row.words[:3], row.kernel, *_speed(row), str(trials), _ratio(gain)]
 
     _print((*_PROBLEM, "winner /split", *_SPEED, ">tried", ">over model"), starmap(cells, outcomes))
 

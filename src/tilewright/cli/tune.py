@@ -1,6 +1,7 @@
 """`tilewright tune`."""
 
 from dataclasses import replace
+from typing import Any
 
 from tilewright.bench import tune as tuner
 from tilewright.bench.devices import open_rig
@@ -36,7 +37,7 @@ def tune(
 ) -> None:
     """Find the fastest instances, and store them for later calls."""
     with reading_the_call():
-        case = flags.one_problem(m, n, k, batch, dtype, layout, lda, ldb, ldc)
+        case = flags.one_problem(dtype, layout, m=m, n=n, k=k, batch=batch, lda=lda, ldb=ldb, ldc=ldc)
         options = Options.checked(math.lower(), split_k, False, None)
         if files and (case or suite or group or options.math != "default"):
             raise ValueError("files name the problems and their math modes: give only --split-k and --target with them")
@@ -51,25 +52,24 @@ def tune(
     machine, path = records.machine(rig), path_for(rig.target)
     try:
         read_entries(path)
-        outcomes = work_through(jobs, lambda job: (job, tuner.tune(job.case, rig, job.options, rounds)))
+        rows = work_through(jobs, lambda job: _record(tuner.tune(job.case, rig, job.options, rounds), job))
     except TuningFileError as error:
         fail(f"{error}: mend it, or move it away", FAULT)
     except OSError as error:
         fail(f"cannot write {path} ({error}): set TILEWRIGHT_TUNING_DIR to a writable folder", FAULT)
-    interrupted = len(outcomes) < len(jobs)
-    faults = [Row.of(records.result(fault, job.call)) for job, each in outcomes for fault in each.faults]
+    interrupted = len(rows) < len(jobs)
+    # A problem without a winner has a fault of its own, or none.
+    tried = [Row.of(each) for row in rows for each in row["trials"] + [row] * (row["instance"] is None)]
     if json:
-        rows = [
-            records.result(each.winner, job.call)
-            | {"gain": each.gain, "trials": [records.result(trial, job.call) for trial in each.trials]}
-            for job, each in outcomes
-        ]
         records.emit("tune", machine=machine, file=str(path), results=rows, interrupted=interrupted)
     else:
-        stored = sum(each.winner.status == "ok" for _, each in outcomes)
+        stored = sum(row["status"] == "ok" for row in rows)
         tables.header(machine)
-        tables.tunings(
-            (Row.of(records.result(each.winner, job.call)), len(each.trials), each.gain) for job, each in outcomes
-        )
-        tables.footer(faults, [f"Stored {stored} of {len(jobs)} in {printable(str(path))}"])
-    finish(faulty=bool(faults or (log and log.unreadable)), interrupted=interrupted)
+        tables.tunings((Row.of(row), len(row["trials"]), row["gain"]) for row in rows)
+        tables.footer(tried, [f"Stored {stored} of {len(jobs)} in {printable(str(path))}"])
+    finish(faulty=any(row.is_fault for row in tried) or bool(log and log.unreadable), interrupted=interrupted)
+
+
+def _record(found: tuner.Tuning, job: Task) -> dict[str, Any]:
+    trials = [records.result(each, job.call) for each in found.trials]
+    return records.result(found, job.call) | {"gain": found.gain, "trials": trials}

@@ -1,56 +1,36 @@
 """`tilewright rocblas-bench` and `tilewright hipblaslt-bench`. They read their words as the vendors' tools do."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from textwrap import fill
-from typing import NamedTuple
 
 import typer
 
 import tilewright
 from tilewright.bench.devices import default_target, open_rig
-from tilewright.bench.logs import hipblaslt, reading, records, rocblas
-from tilewright.bench.logs.flags import Flags, Syntax, UnreadableError
+from tilewright.bench.logs import reading, records
+from tilewright.bench.logs.flags import Flags, UnreadableError
 from tilewright.bench.results import UnmeasuredError
 from tilewright.bench.rig import Rig
-from tilewright.bench.vendor.jobs import Job, Outcome
+from tilewright.bench.vendor.jobs import Job
+from tilewright.bench.vendor.tools import HipblasltJob, RocblasJob
 from tilewright.bench.workload import plan_for
 from tilewright.blas.planning import index_of
-from tilewright.cli import columns
 from tilewright.cli.terminal import FAULT, WRONG_CALL, fail, finish, reading_the_call, remark
 from tilewright.planning.options import Options
 from tilewright.targets.driver import DriverError
 
+TOOLS: dict[str, type[Job]] = {tool.name: tool for tool in (RocblasJob, HipblasltJob)}
 RAW_WORDS = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 
 _VERSION = f"Tilewright version: {tilewright.__version__}"
 
 
-class _Tool(NamedTuple):
-    name: str
-    syntax: Syntax
-    job: Callable[..., Job]
-    lines: Callable[[Job, Outcome], str]
-    example: str
-
-
-def rocblas_bench(context: typer.Context) -> None:
-    """Take rocblas-bench's GEMM options, and print its columns."""
-    example = "-f gemm_ex -r bf16_r --compute_type s -m 1024 -n 1024 -k 1024 --transposeA T -v 1"
-    _main(_Tool("rocblas-bench", rocblas.SYNTAX, Job.of_rocblas, columns.rocblas_lines, example), context.args)
-
-
-def hipblaslt_bench(context: typer.Context) -> None:
-    """Take hipblaslt-bench's options, and print its columns."""
-    example = "-r bf16_r -m 1024 -n 1024 -k 1024 --transA T --bias_vector --activation_type gelu -v"
-    tool = _Tool("hipblaslt-bench", hipblaslt.SYNTAX, Job.of_hipblaslt, columns.hipblaslt_lines, example)
-    _main(tool, context.args)
-
-
-def _main(tool: _Tool, words: list[str]) -> None:
+def stand_in(context: typer.Context) -> None:
+    tool, words = TOOLS[str(context.info_name)], context.args
     with reading_the_call():
         flags = tool.syntax.parse(words)
-    if "help" in flags or (not words and tool.syntax is rocblas.SYNTAX):
+    if "help" in flags or (not words and tool is RocblasJob):
         print(_help(tool))
         return
     if "version" in flags:
@@ -60,7 +40,7 @@ def _main(tool: _Tool, words: list[str]) -> None:
         for name in ("data", "parallel_devices"):
             if flags.get(name, "0") != "0":
                 raise ValueError(f"--{name} is not supported")
-        jobs = list(_from_yaml(tool, flags)) if "yaml" in flags else [tool.job(flags, from_yaml=False)]
+        jobs = list(_from_yaml(tool, flags)) if "yaml" in flags else [tool(flags, from_yaml=False)]
         jobs = [job for job in jobs if _passes_filters(job.flags)]
         rig = open_rig(_target(flags))
         chosen = [(job, _options(job, rig)) for job in jobs]
@@ -68,15 +48,15 @@ def _main(tool: _Tool, words: list[str]) -> None:
     faulty = False
     try:
         for job, options in chosen:
-            if fault := _run(tool, job, rig, options):
-                remark(f"Error: {job}: {fault}")
+            if fault := _run(job, rig, options):
+                remark(f"Error: {job.call}: {fault}")
                 faulty = True
     except KeyboardInterrupt:
         finish(faulty=faulty, interrupted=True)
     finish(faulty=faulty, interrupted=False)
 
 
-def _help(tool: _Tool) -> str:
+def _help(tool: type[Job]) -> str:
     paragraphs = (
         f"Runs a product with Tilewright, with the options, defaults, fills and columns of AMD's {tool.name}. "
         "A wrong result exits with 1. --target is cpu, cpu:avx2, cuda or cuda:N.",
@@ -91,7 +71,7 @@ def _target(flags: Flags) -> str:
     return f"cuda:{device}" if device and (name == "cuda" or "target" not in flags) else name
 
 
-def _from_yaml(tool: _Tool, defaults: Flags) -> Iterator[Job]:
+def _from_yaml(tool: type[Job], defaults: Flags) -> Iterator[Job]:
     """A record's keys come before the command line's options."""
     path, number, count = defaults["yaml"], 0, 0
     try:
@@ -101,7 +81,7 @@ def _from_yaml(tool: _Tool, defaults: Flags) -> Iterator[Job]:
                 for flags in records.in_yaml(reading.joined(line, lines).lower(), tool.syntax):
                     if (count := count + 1) > reading.MAX_PROBLEMS:
                         raise UnreadableError(f"there are more than {reading.MAX_PROBLEMS:,} problems")
-                    yield tool.job(Flags(defaults | flags), from_yaml=True)
+                    yield tool(Flags(defaults | flags), from_yaml=True)
     except OSError as error:
         fail(f"cannot read {path} ({error.strerror})", WRONG_CALL)
     except UnreadableError as error:
@@ -127,14 +107,14 @@ def _options(job: Job, rig: Rig) -> Options:
         return options
     instance = {index_of(each.name): each.name for each in plan.candidates if each.supported}.get(index)
     if instance is None:
-        typer.echo(f"--solution_index {index} is none of Tilewright's for {job}, so the model chooses.", err=True)
+        typer.echo(f"--solution_index {index} is none of Tilewright's for {job.call}, so the model chooses.", err=True)
     return Options(job.call.math, job.split_k, instance=instance)
 
 
-def _run(tool: _Tool, job: Job, rig: Rig, options: Options) -> str | None:
+def _run(job: Job, rig: Rig, options: Options) -> str | None:
     """Prints what the tool would, and returns what went wrong."""
     for name, value in job.raised:
-        print(f"{tool.name} INFO: {name} < min_{name}, set {name} = {value}")
+        print(f"{job.name} INFO: {name} < min_{name}, set {name} = {value}")
     if 0 in (job.call.m, job.call.n, job.call.batch):
         return None  # a quick return, for which the tools print nothing
     try:
@@ -143,7 +123,7 @@ def _run(tool: _Tool, job: Job, rig: Rig, options: Options) -> str | None:
     except (UnmeasuredError, MemoryError, RuntimeError, DriverError) as error:
         return str(error) or "ran out of memory"
     if job.iters < 1:
-        typer.echo(f"{job} was checked but not timed, since --iters is {job.iters}.", err=True)
+        typer.echo(f"{job.call} was checked but not timed, since --iters is {job.iters}.", err=True)
     else:
-        print(tool.lines(job, outcome), flush=True)
+        print(job.lines(outcome), flush=True)
     return outcome.fault

@@ -218,9 +218,7 @@ _LIMITS = {name: DTYPES[name].largest for name in ("f16_r", "f32_r", "f64_r", "f
 
 def settled(call: LoggedCall) -> LoggedCall:
     """Without the strides that mean nothing, so that two ways of logging a call give the same one."""
-    if call.has_strides:
-        return call
-    return LoggedCall._make((*call[:10], 0, 0, 0, 0, *call[14:]))
+    return call if call.has_strides else call._replace(stride_a=0, stride_b=0, stride_c=0, stride_d=0)
 
 
 def results_overlap(length: int, lines: int, leading: int, stride: int, batch: int) -> bool:

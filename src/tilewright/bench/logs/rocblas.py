@@ -1,7 +1,6 @@
 """What rocblas-bench makes of its options."""
 
 import re
-from collections.abc import Callable
 from functools import cache
 
 from tilewright.arrays.dtypes import accumulator_for
@@ -45,10 +44,8 @@ def is_gemm(function: str) -> bool:
     return _FUNCTION.fullmatch(function.lower()) is not None
 
 
-def call_of(
-    flags: Flags, *, tight: bool, logged: bool, announce: Callable[[str, int], object] = lambda name, value: None
-) -> LoggedCall:
-    """With the tool's defaults and fix-ups, each of which it would `announce`.
+def call_of(flags: Flags, *, tight: bool, logged: bool, raised: list[tuple[str, int]] | None = None) -> LoggedCall:
+    """With the tool's defaults and fix-ups, which are added to `raised` for it to announce.
 
     Args:
         tight: Whether a missing leading dimension or stride is the least, as in YAML, or else the command line's.
@@ -69,18 +66,18 @@ def call_of(
     m, n, k = flags.size("m", _SIZE), flags.size("n", _SIZE), flags.size("k", _SIZE)
     batch = 1 if form == "gemm" else flags.size("batch_count", 1)
     trans_a, trans_b = flags.operation("transa"), flags.operation("transb")
-    leading, strides = list[int](), list[int]()
+    leading, strides, raised = list[int](), list[int](), [] if raised is None else raised
     for name, (rows, columns) in zip("abcd", stored_shapes(m, n, k, trans_a, trans_b, "column"), strict=True):
         follows_c = name == "d" and (logged or not ex)
         step = flags.size(f"ld{name}", leading[2] if follows_c else max(rows, 1) if tight else _SIZE)
         if step < rows:
-            announce(f"ld{name}", step := rows)
+            raised.append((f"ld{name}", step := rows))
         leading.append(step := step or 1)
         usual = strides[2] if follows_c and step == leading[2] else step * columns if tight else _STRIDE
         stride = flags.size(f"stride_{name}", usual) if "strided" in form else 0
         is_short = name in "cd" and "strided" in form and stride < step * columns and not flags.switch("any_stride")
         if is_short and (not logged or results_overlap(rows, columns, step, stride, batch)):
-            announce(f"stride_{name}", stride := step * columns)
+            raised.append((f"stride_{name}", stride := step * columns))
         strides.append(stride)
         if name == "c" and not ex:
             break

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib.resources import files
 from itertools import groupby
 from random import Random
+from typing import Any
 
 from tilewright.arrays.view import CPU, Device
 from tilewright.bench.case import Case
@@ -12,14 +13,9 @@ from tilewright.bench.suites import drawn
 
 
 def _full(kind: str) -> list[Case]:
-    rows = csv.DictReader((files(__name__) / f"suite_{kind}.csv").read_text().splitlines())
-    return [
-        Case(
-            int(row["m"]), int(row["n"]), int(row["k"]), int(row["batch"]), row["dtype"], row["layout"],
-            op=row["op"], group=row["group"], origin=row["origin"],
-        )
-        for row in rows
-    ]  # fmt: skip
+    """The table's columns are a case's fields."""
+    rows: Any = csv.DictReader((files(__name__) / f"suite_{kind}.csv").read_text().splitlines())
+    return [Case(**row | {size: int(row[size]) for size in ("m", "n", "k", "batch")}) for row in rows]
 
 
 def _quick(kind: str) -> list[Case]:
@@ -48,19 +44,15 @@ SUITES = {"quick": _quick, "full": _full, "random": _full, "sweep": _sweep}
 
 def load(suite: str, device: Device, groups: Sequence[str] = (), seed: int | None = None) -> list[Case]:
     """A suite's problems for a kind of device: all, or those of some groups."""
-    if seed is not None and suite.lower() != "random":
+    name, kind, wanted = suite.lower(), "cpu" if device == CPU else "gpu", [group.lower() for group in groups]
+    if seed is not None and name != "random":
         raise ValueError("a seed is for the random suite: pass --suite random")
-    if suite.lower() not in SUITES:
+    if name not in SUITES:
         raise ValueError(f"unknown suite '{suite}': use one of {', '.join(SUITES)}")
-    kind = "cpu" if device == CPU else "gpu"
-    cases, wanted = SUITES[suite.lower()](kind), [group.lower() for group in groups]
-    if suite.lower() == "random":
-        dice = Random(seed or 0)
-        cases = [drawn.like(case, dice) for case in cases]
+    dice = Random(seed or 0)
+    cases = [drawn.like(case, dice) if name == "random" else case for case in SUITES[name](kind)]
     known = dict.fromkeys(case.group for case in cases)
     for group in wanted:
         if group not in known:
-            raise ValueError(
-                f"the {kind.upper()}'s {suite.lower()} suite has no group '{group}': use one of {', '.join(known)}"
-            )
+            raise ValueError(f"the {kind.upper()}'s {name} suite has no group '{group}': use one of {', '.join(known)}")
     return [case for case in cases if not wanted or case.group in wanted]

@@ -14,7 +14,7 @@ from tilewright.targets.target import Target
 
 def self_test(target: Target) -> tuple[dict[str, Any], bool]:
     """Its record, and whether Ctrl-C cut it short."""
-    site, checks = Site(target), checks_for(target)
+    site, checks = Site(target), list(checks_for(target))
 
     def attempt(check: Check) -> dict[str, str]:
         status, note = "ok", ""

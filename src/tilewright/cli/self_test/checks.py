@@ -38,44 +38,40 @@ class Check(NamedTuple):
         return f"{self.family}: {self.name}"
 
 
-def checks_for(target: Target) -> list[Check]:
-    return [Check(*each) for each in _listed(target)]
-
-
-def _listed(target: Target) -> Iterator[tuple[str, str, Callable[[Site], None]]]:
+def checks_for(target: Target) -> Iterator[Check]:
     for turn, dtype in enumerate(FACTOR_TYPES):
         layout = _LAYOUTS[turn % 4]
-        yield "Types", f"{dtype}, {layout}", partial(_product, dtype=dtype, layout=layout)
-    yield "Types", "f32 as tf32", partial(_product, dtype=f32, math="tf32")
-    yield "Types", "f16, unaligned", partial(_product, dtype=f16, sizes=(71, 89, 143), layout="NN")
+        yield Check("Types", f"{dtype}, {layout}", partial(_product, dtype=dtype, layout=layout))
+    yield Check("Types", "f32 as tf32", partial(_product, dtype=f32, math="tf32"))
+    yield Check("Types", "f16, unaligned", partial(_product, dtype=f16, sizes=(71, 89, 143), layout="NN"))
     for instance in instances_for(target.chip):
         if not instance.name.startswith("tiny"):
-            yield "Tiles", instance.name, partial(_instance, name=instance.name)
+            yield Check("Tiles", instance.name, partial(_instance, name=instance.name))
     for dtype in (bf16, f32):
-        yield "Skinny", str(dtype), partial(_product, dtype=dtype, sizes=(3, 80, 512))
+        yield Check("Skinny", str(dtype), partial(_product, dtype=dtype, sizes=(3, 80, 512)))
     for dtype in (f16, i8, f64):
-        yield "Split-K", str(dtype), partial(_split, dtype=dtype)
+        yield Check("Split-K", str(dtype), partial(_split, dtype=dtype))
     for dtype in (f32, f16, f64):
-        yield "Small batched", str(dtype), partial(_tiny, dtype=dtype)
+        yield Check("Small batched", str(dtype), partial(_tiny, dtype=dtype))
     for activation in ("gelu", "silu"):
-        yield "Epilogues", activation, partial(_epilogue, activation=activation)
+        yield Check("Epilogues", activation, partial(_epilogue, activation=activation))
     for dtype in (each for each in FACTOR_TYPES if each.is_float and each.bits == 8 and each.specials != "none"):
-        yield "Conversions", f"every code of {dtype}", partial(_every_code, dtype=dtype)
+        yield Check("Conversions", f"every code of {dtype}", partial(_every_code, dtype=dtype))
     for dtype, block, scale in ((e4m3, (1, 32), "e8m0"), (i8, (1, -1), "f32"), (e4m3, None, "f32")):
         name = f"{dtype} with {scale} scales, block={block}"
-        yield "Quantise", name, partial(_quantise, dtype=dtype, block=block, scale_dtype=scale)
-    yield "Scaled products", "e4m3, block=(1, 32)", _scaled_product
+        yield Check("Quantise", name, partial(_quantise, dtype=dtype, block=block, scale_dtype=scale))
+    yield Check("Scaled products", "e4m3, block=(1, 32)", _scaled_product)
     for dtype in (f16, f32):
-        yield "Element-wise", f"{dtype}, with a transposed operand", partial(_element_wise, dtype=dtype)
+        yield Check("Element-wise", f"{dtype}, with a transposed operand", partial(_element_wise, dtype=dtype))
     for dtype in (bf16, f32):
-        yield "Fused", f"SwiGLU in {dtype}", partial(_swiglu, dtype=dtype)
+        yield Check("Fused", f"SwiGLU in {dtype}", partial(_swiglu, dtype=dtype))
     for dtype in (f16, f32):
-        yield "Interaction", f"{dtype}, forward", partial(_interaction, dtype=dtype)
-        yield "Interaction", f"{dtype}, backward", partial(_interaction_backward, dtype=dtype)
+        yield Check("Interaction", f"{dtype}, forward", partial(_interaction, dtype=dtype))
+        yield Check("Interaction", f"{dtype}, backward", partial(_interaction_backward, dtype=dtype))
     if isinstance(target.chip, Gpu):
-        yield "Own kernels", "shuffles and packed pairs", _own_kernel
+        yield Check("Own kernels", "shuffles and packed pairs", _own_kernel)
     if isinstance(target, GpuDevice):
-        yield "torch", "on a stream of its own, and in a graph", _with_torch
+        yield Check("torch", "on a stream of its own, and in a graph", _with_torch)
 
 
 def _whole_numbers(shape: tuple[int, ...], dtype: DType, seed: int = 0) -> Array:
