@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import gcd, prod
+from math import prod
 
 from tilewright.arrays.dtypes import DType
 from tilewright.arrays.view import ALIGNMENT, View, contiguous_strides, span
 from tilewright.formats.format import Block
 from tilewright.integers import ceil_div, round_up
+from tilewright.symbolic import gcd
 
 
 @dataclass(frozen=True)

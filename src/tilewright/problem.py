@@ -82,9 +82,12 @@ class Form:
         return replace(self, a=self.a.unaligned, b=self.b.unaligned)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Gemm:
-    """out = epilogue(a @ b, inputs). All the matrices have the same batch dimensions."""
+    """out = epilogue(a @ b, inputs). All the matrices have the same batch dimensions.
+
+    It compares by identity, so that looking it up in a cache does not tie a recording to its sizes (`symbolic.py`).
+    """
 
     a: Matrix
     b: Matrix
@@ -101,14 +104,6 @@ class Gemm:
             a, b = a.emptied(-1), b.emptied(-2)
         read = {node.name for node in nodes if isinstance(node, Input | Position | Scalar | Also)}
         return cls(a, b, out, epilogue, tuple(each for each in inputs if each.slot in read))
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    @cached_property
-    def _hash(self) -> int:
-        """Every instance looks the problem up in caches of its own."""
-        return hash((self.matrices, self.epilogue, self.math))
 
     @cached_property
     def m(self) -> int:

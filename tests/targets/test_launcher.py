@@ -301,7 +301,6 @@ def test_signatures_differ_exactly_where_numpy_says_that_arrays_do():
     signature = builtins().signature
     pairs = {(describe(each), signature((each,))) for each in arrays}
     assert len(pairs) == len({ours for _, ours in pairs}) == len({theirs for theirs, _ in pairs})
-    assert len({signature((each,)) for each in (None, 1, 2, 1.0, 2.0, 1j)}) == 4
-    for others in (base.view(np.recarray), True, np.float64(1), np.zeros((1,) * 9), "a"):
+    for others in (base.view(np.recarray), None, 1.0, True, np.float64(1), np.zeros((1,) * 9), "a"):
         assert signature((base, others)) is None
-    assert signature((1,) * 65) is None
+    assert signature((base,) * 65) is None

@@ -7,8 +7,9 @@ import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from inspect import getattr_static
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -97,9 +98,12 @@ class Library(ABC):
         return array
 
 
+_name_of = lru_cache(256)(attrgetter("name"))  # NumPy takes microseconds to spell a type
+
+
 def _in_elements(array: Any, argument: str, address: int, device: Device, writable: bool) -> View:
     """The view of an array that counts its strides in bytes."""
-    dtype = as_dtype(array.dtype.name, argument, ARRAY_TYPES)
+    dtype = as_dtype(_name_of(array.dtype), argument, ARRAY_TYPES)
     steps = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
     if not array.dtype.isnative or any(each % dtype.size for each in (address, *steps)):
         in_bytes = View(u8, (*array.shape, dtype.size), (*array.strides, 1), device, 1, writable)

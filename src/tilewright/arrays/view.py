@@ -88,7 +88,8 @@ def span(shape: tuple[int, ...], strides: tuple[int, ...], element_bytes: int) -
     if 0 in shape:
         return 0, 0
     reaches = [(size - 1) * stride * element_bytes for size, stride in zip(shape, strides, strict=True)]
-    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + element_bytes
+    back = sum(reach for reach, stride in zip(reaches, strides, strict=True) if stride < 0)
+    return back, sum(reaches) - back + element_bytes
 
 
 def alignment_of(address: int) -> int:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -56,6 +57,19 @@ class Call:
     solution_index: int
     flags: int
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.m, self.n, self.k, self.batch, *self.leading, *self.steps
+
+    @property
+    def outline(self) -> tuple[object, ...]:
+        """All but its sizes."""
+        return self.function, self.operations, self.types, self.algo, self.solution_index, self.flags
+
+    def resized(self, size: Callable[[int], int]) -> Call:
+        m, n, k, batch, *rest = map(size, self.sizes)
+        return replace(self, m=m, n=n, k=k, batch=batch, leading=(*rest[:4],), steps=(*rest[4:],))
+
     @cached_property
     def is_ex(self) -> bool:
         return self.function.endswith("_ex")
@@ -90,7 +104,7 @@ class Call:
         for name, _, _, rows, _, leading, _, _ in self.operands:
             if leading < rows:
                 raise BlasError(Status.invalid_size, f"ld{name} is {leading}, but {name} is stored with {rows} rows")
-        if any(abs(number) >> 63 for number in (self.m, self.n, self.k, self.batch, *self.leading, *self.steps)):
+        if any(abs(number) >> 63 for number in self.sizes):
             raise BlasError(Status.invalid_size, "a size, a stride or an offset does not fit in 64 bits")
 
     def fields(self, compute: DType) -> Fields:

@@ -11,6 +11,7 @@ from tilewright.blas.enums import DTYPES, BlasError, Status
 from tilewright.blas.pointers import Buffer, Flaw, Pointer, Scalar
 from tilewright.planning.request import Number
 from tilewright.products.bench_lines import type_name
+from tilewright.symbolic import opaque
 
 _PRECISIONS = (f16, f32, f64, c64, c128)
 # The types of A and B, of C and D, and of alpha and beta
@@ -97,6 +98,7 @@ def _check_in_place(c: Operand, d: Operand) -> None:
             raise BlasError(status, f"c and d are the same pointer, so {names} must be equal")
 
 
+@opaque
 def _overlap(operand: Operand, batch: int) -> bool:
     """Whether two matrices of a strided batch share an element. They may lie between each other's columns."""
     _, _, _, rows, columns, leading, stride, _ = operand
@@ -130,8 +132,6 @@ def _check_buffer(
         raise BlasError(Status.invalid_value, f"{name} holds {buffer.dtype} where {dtype} is needed: convert it")
     if buffer.alignment < dtype.size:
         raise BlasError(Status.invalid_size, f"{name} is not aligned to the {dtype.size} bytes of an element")
-    reach = f"the sizes reach from element {low} to {high - 1} of {name}"
-    if buffer.dtype is None and max(-low, high) * dtype.size >> 62:
-        raise BlasError(Status.invalid_size, f"{reach}, which no memory holds")
-    if buffer.dtype is not None and (low < 0 or high * dtype.size > buffer.size):
-        raise BlasError(Status.invalid_size, f"{reach}, which has {buffer.size // dtype.size}")
+    if (low < 0 or high * dtype.size > buffer.size) if buffer.dtype else max(-low, high) * dtype.size >> 62:
+        end = f"has {buffer.size // dtype.size}" if buffer.dtype else "no memory holds"
+        raise BlasError(Status.invalid_size, f"the sizes reach from element {low} to {high - 1} of {name}, which {end}")

@@ -12,11 +12,11 @@ from tilewright.arrays.dtypes import DType, f32
 from tilewright.arrays.libraries import Library
 from tilewright.arrays.view import CPU
 from tilewright.blas.call import Call, describe
-from tilewright.blas.checks import Given, ScalarsNeeded, has_work
+from tilewright.blas.checks import Given, ScalarsNeeded
 from tilewright.blas.enums import BlasError, GemmFlags, PointerMode, Status
 from tilewright.blas.handle import Handle
 from tilewright.blas.overlap import check_apart
-from tilewright.blas.planning import SLOTS, BlasOp, index_of
+from tilewright.blas.planning import SLOTS, BlasOp, index_of, work_for
 from tilewright.blas.pointers import Buffer, Reader, Scalar, rounded
 from tilewright.planning.request import Number
 from tilewright.products import log
@@ -95,7 +95,8 @@ def _run_with_care(
     except ScalarsNeeded:
         work = _work_for(call, given := _read_back(handle, call, given, values), handle)
     if work and found is not None:
-        found |= {index_of(each.name): each.name for each in work.plan.candidates if each.supported}
+        candidates = BlasOp(call, given, target, handle._math_mode).plan.candidates
+        found |= {index_of(each.name): each.name for each in candidates if each.supported}
     if not work or found is not None or int(call.flags) & _CHECK_ONLY:
         return
     _launch(target, work, values, stream := _stream(handle, work.current_streams))
@@ -123,9 +124,8 @@ def _is_usual(handle: Handle, call: Call, given: Given, pointers: tuple[Any, ...
 
 def _work_for(call: Call, given: Given, handle: Handle) -> BlasOp | None:
     """None for a quick return."""
-    if (work := ready.get(key := (call, given, handle._target, handle._math_mode))) is not None:
-        return work  # type: ignore[no-any-return]
-    return remember(key, BlasOp(*key)) if has_work(call, given, handle._target.device) else None
+    key = call, given, handle._target, handle._math_mode
+    return ready.get(key) or remember(key, work_for(*key))
 
 
 def _read(

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from math import gcd
+from typing import cast
 
 from tilewright.arrays.dtypes import DType, f32
 from tilewright.arrays.view import ALIGNMENT, View
 from tilewright.blas.call import Call, Operand
-from tilewright.blas.checks import Given, types_of
+from tilewright.blas.checks import Given, has_work, types_of
 from tilewright.blas.enums import BlasError, GemmAlgo, MathMode, Operation, Status
 from tilewright.blas.overlap import Footprint
 from tilewright.blas.pointers import Buffer, Pointer
@@ -20,9 +23,9 @@ from tilewright.matrix import Matrix
 from tilewright.planning.options import Options
 from tilewright.planning.request import Number, scaled_sum
 from tilewright.problem import Gemm
-from tilewright.runtime.dispatch import launcher_of
 from tilewright.runtime.op import GemmOp
 from tilewright.runtime.plan import Plan
+from tilewright.runtime.resizing import DynamicCall
 from tilewright.targets.launch import Launcher
 from tilewright.targets.target import Target
 
@@ -38,6 +41,7 @@ class BlasOp(GemmOp):
     """For a call that has passed the checks, and has something to compute."""
 
     slots = SLOTS
+    dynamic: DynamicCall
 
     def __init__(self, call: Call, given: Given, target: Target, math_mode: int) -> None:
         super().__init__({"out": View(given.compute, (), (), target.device)}, {}, target)
@@ -52,12 +56,34 @@ class BlasOp(GemmOp):
             raise BlasError(Status.invalid_value if is_possible else Status.invalid_size, str(error)) from None
         indirect = {SLOTS.index(each.slot): each.dtype for each in problem.matrices if each.indirect}
         self.tables = {place: Footprint.of(call.operands[place], dtype) for place, dtype in indirect.items()}
+        self.is_resizable = not self.tables
         buffers = (each for each in given if isinstance(each, Buffer) and each.device == target.device)
         self.current_streams = [x.current_stream(target.device) for x in dict.fromkeys(x.library for x in buffers)]
 
     @cached_property
     def launcher(self) -> Launcher:
-        return launcher_of(self)
+        return self.dynamic.compile(self)
+
+
+def work_for(call: Call, given: Given, target: Target, math_mode: int) -> BlasOp | None:
+    """Check a call. None for a quick return. Where its launcher has been replayed, its plan is that of other sizes."""
+
+    def resized(size: Callable[[int], int]) -> Given:
+        return Given._make(Buffer(x[0], size(x.size), *x[2:]) if type(x) is Buffer else x for x in given)
+
+    def make(size: Callable[[int], int]) -> BlasOp:
+        has_work(new := call.resized(size), pointers := resized(size), target.device)
+        return BlasOp(new, pointers, target, math_mode)
+
+    sizes = *call.sizes, *(each.size for each in given if type(each) is Buffer)
+    dynamic = DynamicCall((call.outline, resized(lambda _: 0), target, math_mode), sizes, make)
+    if replayed := dynamic.replayed():
+        (work := cast(BlasOp, copy(replayed[0]))).launcher = replayed[1]
+    elif has_work(call, given, target.device):
+        (work := BlasOp(call, given, target, math_mode)).dynamic = dynamic
+    else:
+        return None
+    return work
 
 
 def _instance(call: Call, target: Target) -> str | None:

@@ -2,10 +2,14 @@
 
 import difflib
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
 
 from tilewright.kernels import instances_for
 from tilewright.kernels.instance import Instance
+from tilewright.kernels.typical import typical
 from tilewright.planning import tuning
 from tilewright.planning.options import Options
 from tilewright.problem import Gemm
@@ -35,16 +39,21 @@ class Candidate:
         return self.name
 
 
-def _assess(instance: Instance[Chip], problem: Gemm, chip: Chip, options: Options) -> Candidate:
-    forced = options.split_k or (1 if options.batch_invariant else None)
-    reason = instance.refusal(problem, chip)
-    if reason is None and options.batch_invariant and not instance.is_batch_invariant(problem, forced or 1):
+def _forced_splits(options: Options) -> int | None:
+    return options.split_k or (1 if options.batch_invariant else None)
+
+
+def _refusal(instance: Instance[Chip], problem: Gemm, chip: Chip, options: Options) -> str | None:
+    splits, reason = _forced_splits(options) or 1, instance.refusal(problem, chip)
+    if reason is None and options.batch_invariant and not instance.is_batch_invariant(problem, splits):
         reason = "its order of summation is not the batch-invariant one"
-    if reason is None and forced is not None and forced > 1:
-        reason = _split_refusal(instance, problem, chip, forced)
-    if reason is not None:
+    return _split_refusal(instance, problem, chip, splits) if reason is None and splits > 1 else reason
+
+
+def _estimate(instance: Instance[Chip], problem: Gemm, chip: Chip, options: Options) -> Candidate:
+    if reason := _refusal(instance, problem, chip, options):
         return Candidate(instance.name, reason)
-    choices = instance.split_choices(problem, chip) if forced is None else (forced,)
+    choices = (forced,) if (forced := _forced_splits(options)) else instance.split_choices(problem, chip)
     seconds, splits = min((instance.seconds(problem, chip, splits), splits) for splits in choices)
     penalty = compile_cost_penalty(instance, problem, chip, seconds)
     return Candidate(instance.name, None, splits, seconds + penalty, penalty)
@@ -76,11 +85,24 @@ def compile_cost_penalty(instance: Instance[Chip], problem: Gemm, chip: Chip, se
     return (2e-6 if is_contested else 1e-6) + share
 
 
+@lru_cache(256)
+def _estimates(problem: Gemm, chip: Chip, options: Options, only: Instance[Chip] | None) -> list[tuple[Any, Candidate]]:
+    instances = [only] if only else instances_for(chip)
+    return sorted(((each, _estimate(each, problem, chip, options)) for each in instances), key=lambda x: x[1].seconds)
+
+
+def _assessed(problem: Gemm, chip: Chip, options: Options, only: Instance[Chip] | None = None) -> Iterator[Candidate]:
+    """The order and the figures are those of the typical sizes. What an instance supports goes by the true ones."""
+    for instance, estimate in _estimates(typical(problem, chip), chip, options, only):
+        if not estimate.supported:  # a limit may lie between the two
+            yield _estimate(instance, problem, chip, options)
+        else:
+            yield Candidate(instance.name, why) if (why := _refusal(instance, problem, chip, options)) else estimate
+
+
 def rank(problem: Gemm, chip: Chip, options: Options) -> list[Candidate]:
     """Every instance of the chip: those that support the problem first, the best by the model in front."""
-    return sorted(
-        (_assess(each, problem, chip, options) for each in instances_for(chip)), key=lambda each: each.seconds
-    )
+    return sorted(_assessed(problem, chip, options), key=lambda each: not each.supported)
 
 
 def _named(name: str, chip: Chip) -> Instance[Chip] | None:
@@ -96,12 +118,13 @@ def choose(problem: Gemm, target: Target, options: Options) -> Candidate:
             close = difflib.get_close_matches(options.instance, [each.name for each in instances_for(chip)], 1)
             hint = f"did you mean '{close[0]}'?" if close else "tw.instances(a, b) lists them"
             raise ValueError(f"{chip.name} has no instance '{options.instance}': {hint}")
-        forced = _assess(instance, problem, chip, options)
+        forced = next(_assessed(problem, chip, options, instance))
         if not forced.supported:
             raise ValueError(f"the instance {forced.name} does not support this product: {forced.reason}")
         return replace(forced, origin="the caller")
-    best = _tuned(problem, target, options) or rank(problem, chip, options)[0]
-    if not best.supported:
+    supporting = (each for each in _assessed(problem, chip, options) if each.supported)
+    best = _tuned(problem, target, options) or next(supporting, None)
+    if best is None:
         reasons = [each.reason or "" for each in rank(problem, chip, options)]
         limits = [reason for reason in reasons if reason.startswith(("split_k", "on a GPU"))]
         raise ValueError(f"no instance on {chip.name} supports this product: {(limits or reasons)[-1]}")
@@ -116,7 +139,7 @@ def _tuned(problem: Gemm, target: Target, options: Options) -> Candidate | None:
     if instance is None:
         reason: str | None = "this version has no such instance"
     else:
-        candidate = _assess(instance, problem, target.chip, replace(options, split_k=winner.split_k))
+        candidate = next(_assessed(problem, target.chip, replace(options, split_k=winner.split_k), instance))
         if candidate.supported:
             return replace(candidate, origin=str(tuning.path_for(target)))
         reason = candidate.reason

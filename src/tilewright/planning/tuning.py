@@ -13,6 +13,7 @@ import platformdirs
 
 from tilewright.matrix import Matrix
 from tilewright.problem import Gemm
+from tilewright.symbolic import concrete, opaque
 from tilewright.targets.cache import write_atomically
 from tilewright.targets.target import Target
 
@@ -82,7 +83,6 @@ def read_entries(path: Path) -> list[Any]:
 
 @lru_cache(8)
 def _winners(path: Path, version: tuple[int, ...]) -> dict[str, Winner]:
-    """`version` tells one state of the file from the next."""
     winners = {}
     try:
         entries = read_entries(path)
@@ -99,13 +99,23 @@ def _winners(path: Path, version: tuple[int, ...]) -> dict[str, Winner]:
     return winners
 
 
-def look_up(problem: Gemm, target: Target) -> Winner | None:
-    path = path_for(target)
+def version_of(path: Path) -> tuple[int, ...] | None:
+    """What tells one state of a file from the next. None if there is no file."""
     try:
-        status = path.stat()
+        status = os.stat(path)
     except OSError:
         return None
-    return _winners(path, (status.st_ino, status.st_mtime_ns, status.st_size)).get(_key(_describe(problem)))
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def look_up(problem: Gemm, target: Target) -> Winner | None:
+    version = version_of(path := path_for(target))
+    return concrete(_find(_winners(path, version), (*_describe(problem).items(),))) if version else None
+
+
+@opaque
+def _find(winners: dict[str, Winner], entry: tuple[tuple[str, object], ...]) -> Winner | None:
+    return winners.get(_key(dict(entry)))
 
 
 def store(problem: Gemm, target: Target, winner: Winner, seconds: float) -> None:

@@ -105,7 +105,7 @@ def interaction_instances(
 class InteractionOp(Op):
     """It reads "x", and perhaps "sparse" and "grad"."""
 
-    result_names = ("out", "grad_x", "grad_dense")
+    result_names, is_resizable = ("out", "grad_x", "grad_dense"), True
 
     def __init__(
         self,

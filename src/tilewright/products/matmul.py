@@ -21,6 +21,7 @@ from tilewright.runtime.explain import explain
 from tilewright.runtime.op import GemmOp
 from tilewright.runtime.operands import as_number, described, in_parts
 from tilewright.runtime.plan import Plan
+from tilewright.runtime.resizing import launcher_of
 from tilewright.targets.host import threads
 from tilewright.targets.launch import Launcher, Values
 
@@ -51,6 +52,7 @@ class Matmul(GemmOp):
         (a, of_a), (b, of_b), terms = self.operand("a"), self.operand("b"), map(given.get, _TERMS)
         self.request = Request(a, b, views.get("out"), *terms, out_dtype, activation, (of_a, of_b))  # type: ignore
         self.plan = Plan(self.request.problem, Options.checked(*options), self.target)
+        self.is_resizable = not log.PATH
         if "out" not in views:
             self.results["out"] = self.request.out
 
@@ -137,6 +139,7 @@ class _Planned(Matmul):
 
     def __init__(self, views: Any, formats: Any, planned: tuple[str, ...], *settings: Any) -> None:
         super().__init__(views, formats, *settings)
+        self.is_resizable = False
         for name, was, now in zip("ab", planned[:2], _factors(self), strict=True):
             if was != now:
                 raise ValueError(f"this plan is for {name} as {was}, not {now}: make another, or use tw.matmul")
@@ -157,7 +160,7 @@ class MatmulPlan:
         op, self._terms, (target, _, *others) = _describe(a, b, **options)
         self._plan, self._stream, self._factors = op.plan, options.get("stream"), (*_factors(op), repr(op.plan.choice))
         self._options = (target, op.request.out.dtype.plain, *others)
-        self._launcher = dispatch.launcher_of(op)  # which compiles the kernel, and keeps it loaded
+        self._launcher = launcher_of(op)  # which compiles the kernel, and keeps it loaded
 
     def _call(self, a: Any, b: Any, out: Any, terms: Values) -> tuple[dict[str, Any], Values, Values]:
         if terms[0] is terms[1] is terms[2] is terms[3] is _PLANNED:
@@ -284,4 +287,4 @@ def get_num_threads() -> int:
 def set_num_threads(count: int | None) -> None:
     """Use at most `count` threads on the CPU; None goes back to TILEWRIGHT_NUM_THREADS, or one for each core."""
     threads.set_thread_limit(count)
-    dispatch.ready.clear()  # work was cut up for the old number
+    dispatch.forget()  # work was cut up for the old number

@@ -9,10 +9,13 @@ from typing import Any, TypeVar
 
 from tilewright.arrays.dtypes import u8
 from tilewright.arrays.libraries import IrregularArrayError, Library, stream_handle
-from tilewright.arrays.view import CPU, Device
+from tilewright.arrays.view import CPU, Device, View
 from tilewright.float_mode import in_ieee_mode
+from tilewright.formats.format import Format
+from tilewright.runtime import resizing
 from tilewright.runtime.op import Op
 from tilewright.runtime.operands import Arrays, described, in_parts, read, usable
+from tilewright.runtime.resizing import DynamicCall
 from tilewright.targets.launch import Launcher, Values
 
 MAX_SIGNATURES = 4096  # that are kept ready; kernels stay compiled beyond that
@@ -33,29 +36,38 @@ def remember(key: Hashable, kept: _Kept) -> _Kept:
     return kept
 
 
-def launcher_of(op: Op) -> Launcher:
-    detour: Launcher = lambda values, stream: op.detour(values, stream)  # noqa: E731, as most are never needed
-    return op.around(op.target.prepare(op.schedule, op.slots, op.hazards, detour))
+def forget() -> None:
+    ready.clear()
+    resizing.forget()
 
 
 class Prepared:
-    """All that calls with one signature share."""
+    """All that calls with one signature share. If its launcher has been replayed, its `op` is that of other sizes."""
 
-    def __init__(self, op: Op, library: Library, arrays: Arrays, written: tuple[str, ...]) -> None:
+    @in_ieee_mode
+    def __init__(self, kind: type[Op], library: Library, arrays: Arrays, settings: tuple[Any, ...]) -> None:
+        views, formats = described(library, arrays)
+        self._dynamic: DynamicCall | None = _dynamic(kind, views, formats, settings)
+        if replayed := self._dynamic.replayed():
+            (op, self.launcher, shapes), self._dynamic = replayed, None
+        else:
+            op, self.launcher = kind(views, formats, *settings), lambda values, stream: self.compiled()(values, stream)
+            shapes = [view.shape for view in op.results.values()]
         like = next(iter(in_parts(arrays).values()))
         self.op, self.library, self.finish, self.allocators = op, library, op.finish, []
-        for view in op.results.values():
+        for view, shape in zip(op.results.values(), shapes, strict=True):
             is_lacking = op.gives_bytes and view.dtype.bits <= 8 and not library.holds(view.dtype, like)
-            self.allocators.append(library.allocator(replace(view, dtype=u8) if is_lacking else view, like))
-        if op.gives_scalars and not all(view.shape for view in op.results.values()):
+            result = View.contiguous(u8 if is_lacking else view.dtype, shape, view.device)
+            self.allocators.append(library.allocator(result, like))
+        if op.gives_scalars and not all(shapes):
             self.finish = lambda results: op.finish([*map(library.as_result, results)])
-        self.written = [name for name in written if name in arrays]
+        self.written = [name for name in kind.written(settings) if name in arrays]
         self.current_stream = library.current_stream(op.device)
-        self.launcher: Launcher = lambda values, stream: self.compiled()(values, stream)
 
     @in_ieee_mode
     def compiled(self) -> Launcher:
-        self.launcher = launcher_of(self.op)
+        if dynamic := self._dynamic:
+            self.launcher, self._dynamic = dynamic.compile(self.op), None
         return self.launcher
 
     def launch(self, arrays: Arrays, values: Values, stream: int, allocators: list[Callable[[], Any]]) -> list[Any]:
@@ -69,6 +81,18 @@ class Prepared:
             results.append(result := arrays[name])
             library.note_write(result)
         return results
+
+
+def _dynamic(kind: type[Op], views: dict[str, View], formats: dict[str, Format], settings: Values) -> DynamicCall:
+    def make(size: Callable[[int], int]) -> Op:
+        new = (replace(x, shape=(*map(size, x.shape),), strides=(*map(size, x.strides),)) for x in views.values())
+        return kind(dict(zip(views, new, strict=True)), formats, *settings)
+
+    outline, sizes = [kind, settings, *views, *formats.items()], list[int]()
+    for view in views.values():
+        outline += view.dtype, view.device, view.alignment, view.writable, len(view.shape)
+        sizes += view.shape + view.strides
+    return DynamicCall((*outline,), sizes, make)
 
 
 def run(kind: type[Op], arrays: Arrays, numbers: Values, settings: tuple[Any, ...], stream: Any = None) -> Any:
@@ -107,7 +131,7 @@ def find(
     kind: type[Op], given: Arrays, settings: tuple[Any, ...], stream: Any, *, copies: bool = False
 ) -> tuple[Prepared, Arrays, Values]:
     """What runs a call, the arrays that it runs on, and their addresses."""
-    library, arrays = usable(given, written := kind.written(settings), stream, copies=copies)
+    library, arrays = usable(given, kind.written(settings), stream, copies=copies)
     try:
         signature, addresses = read((*arrays.values(),))
         prepared = ready.get(key := (kind, settings, signature, *arrays))
@@ -115,18 +139,11 @@ def find(
         describe(kind, given, settings, stream)  # which says what is wrong, and with what
         raise
     try:
-        return prepared or remember(key, _prepare(kind, library, arrays, settings, written)), arrays, addresses
+        return prepared or remember(key, Prepared(kind, library, arrays, settings)), arrays, addresses
     except IrregularArrayError:
         if copies or not kind.takes_copies:
             raise
     return find(kind, given, settings, stream, copies=True)
-
-
-@in_ieee_mode
-def _prepare(
-    kind: type[Op], library: Library, arrays: Arrays, settings: tuple[Any, ...], written: tuple[str, ...]
-) -> Prepared:
-    return Prepared(kind(*described(library, arrays), *settings), library, arrays, written)
 
 
 @in_ieee_mode

@@ -32,6 +32,7 @@ class Op(ABC):
     gives_scalars: ClassVar[bool] = False  # for new results without axes, where the library's own functions do
     gives_bytes: ClassVar[bool] = False  # for new results of a narrow type that the library lacks
 
+    is_resizable = False  # whether its sizes show only in its checks, results, schedule and hazards: see `resizing.py`
     numbers: Sequence[str] = ()  # the names of those that a call passes by value
     finish: Callable[[list[Any]], Any] = itemgetter(0)  # from the new results and the given ones to what is returned
 

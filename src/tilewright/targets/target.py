@@ -23,6 +23,7 @@ class Target(ABC):
     title: str  # the hardware, for people
     chip: Chip
     device: Device  # where its arrays live
+    runs_tables = False  # whether it is a `NativeTarget`
 
     @abstractmethod
     def assembly(self, kernel: KernelSpec) -> str: ...

@@ -62,7 +62,8 @@ def schedule_tiles(
 ) -> Schedule:
     """For a kernel that is made of `MacroTile.dense` and a `BufferedEpilogue`, and takes its `own` arguments."""
     form, splits = problem.form, max(min(splits, ceil_div(problem.k, SLICE_GRAIN)), 1)
-    mc, nc = blocking.best(problem, splits, threads_for(seconds), partial(widest_buffer, form))
+    threads = threads_for(seconds)
+    mc, nc = blocking.best(problem.m, problem.n, problem.batch * splits, threads, partial(widest_buffer, form))
     tiles, pitch = problem.batch * ceil_div(problem.m, mc) * ceil_div(problem.n, nc), buffer_pitch(form, nc)
     arguments = {**gemm_arguments(problem), "mc": mc, "nc": nc, "pitch": pitch, "splits": splits, **own}
     launch = Launch(kernel, tiles * splits, arguments, seconds=seconds)

@@ -5,13 +5,15 @@ No sum's order depends on mc or nc, so they can follow the number of threads wit
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple
 
 from tilewright.builder import Builder, Value
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.operands import Operands
 from tilewright.kernels.splitting import share_of
-from tilewright.problem import Form, Gemm
+from tilewright.problem import Form
+from tilewright.symbolic import opaque
 from tilewright.targets.host.machine import return_if_cancelled
 
 SLICE_GRAIN = 32  # slices start on multiples of this many elements of K
@@ -64,19 +66,19 @@ class Blocking(NamedTuple):
     max_nc: int
     edge_cost: tuple[float, float]  # of reading a row of a, and a column of b, in multiply-adds
 
-    def best(self, problem: Gemm, splits: int, threads: int, widest: Callable[[int], int]) -> tuple[int, int]:
-        """The mc and nc, of at most `widest(mc)`, with which the busiest thread has least to do."""
-        copies, fewest, shapes = problem.batch * splits, ceil_div(problem.m, self.max_mc // self.mr * self.mr), []
+    @opaque
+    def best(self, m: int, n: int, copies: int, threads: int, widest: Callable[[int], int]) -> tuple[int, int]:
+        """The mc and nc, of at most `widest(mc)`, with which the busiest thread has least to do of so many results."""
+        (mr, nr, max_mc, max_nc, (row_cost, column_cost)), best = self, (inf, 0, 0)
+        fewest = ceil_div(m, max_mc // mr * mr)
         for down in range(fewest, fewest + min(threads, 32) + 1):
-            mc = round_up(ceil_div(problem.m, down), self.mr)
-            stacked = copies * ceil_div(problem.m, mc)
-            least = ceil_div(problem.n, min(self.max_nc, widest(mc)) // self.nr * self.nr)
+            mc = round_up(ceil_div(m, down), mr)
+            stacked = copies * ceil_div(m, mc)
+            if copies * m * (n + row_cost) + stacked * n * column_cost > best[0] * threads:
+                break  # lower tiles only read b more often, however evenly the threads share them
+            least = ceil_div(n, min(max_nc, widest(mc)) // nr * nr)
             for across in {least, least + 1, max(round_up(least * stacked, threads) // stacked, least)}:
-                shapes.append((mc, round_up(ceil_div(problem.n, across), self.nr)))
-
-        def busiest(shape: tuple[int, int]) -> float:
-            mc, nc = shape
-            waves = ceil_div(copies * ceil_div(problem.m, mc) * ceil_div(problem.n, nc), threads)
-            return waves * (mc * nc + self.edge_cost[0] * mc + self.edge_cost[1] * nc)
-
-        return min(sorted(shapes), key=busiest)
+                nc = round_up(ceil_div(n, across), nr)
+                waves = ceil_div(stacked * ceil_div(n, nc), threads)
+                best = min(best, (waves * (mc * nc + row_cost * mc + column_cost * nc), mc, nc))
+        return best[1:]

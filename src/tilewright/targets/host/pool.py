@@ -21,6 +21,7 @@ import numpy as np
 
 from tilewright.integers import round_up
 from tilewright.process import after_fork, immortal, uninterrupted
+from tilewright.symbolic import opaque
 from tilewright.targets.host.jobs import JOB_BYTES, runtime
 from tilewright.targets.host.machine import SCRATCH_BYTES
 from tilewright.targets.host.threads import allowed_cores, thread_count
@@ -113,11 +114,13 @@ _spare_scratch: list[_Block] = []  # for deputies
 after_fork(_pool.__init__)  # type: ignore[misc]
 
 
+@opaque
 def threads_for(seconds: float) -> int:
     """How many threads to cut a launch for, if one would take `seconds` over it."""
     return 1 if seconds < _SHARE_SECONDS else int(min(thread_count(), max(2 * seconds / _WAKE_SECONDS, 2)))
 
 
+@opaque
 def groups_for(seconds: float) -> int:
     """How many groups to cut even work into: enough to balance the threads, and none so long that it delays Ctrl-C."""
     threads = threads_for(seconds)

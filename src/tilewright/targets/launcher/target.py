@@ -12,6 +12,7 @@ from tilewright.targets.target import CompiledTarget
 
 class NativeTarget(CompiledTarget):
     station: Station
+    runs_tables = True
 
     @abstractmethod
     def loaded(self, launch: Launch) -> Loaded:

@@ -17,7 +17,7 @@ def bytes_moved(problem: Gemm, factors: Factors) -> int:
 
 
 @lru_cache(16)
-def _repacking(problem: Gemm, swapped: bool) -> Repacking:
+def repacking_for(problem: Gemm, swapped: bool) -> Repacking:
     return Repacking(problem, left=int(swapped))
 
 
@@ -46,7 +46,7 @@ class HopperInstance(Instance[Gpu]):
             return f"TMA follows at most {MAX_BATCH_RANK} batch dimensions that cannot be merged"
         if problem.is_indirect:
             return "TMA cannot follow a table of addresses"
-        return self.tile_refusal(problem, policy) or _repacking(problem, self.is_swapped).refusal
+        return self.tile_refusal(problem, policy) or repacking_for(problem, self.is_swapped).refusal
 
     def is_batch_invariant(self, problem: Gemm, splits: int) -> bool:
         """wgmma adds up 16 products of 16 bits at a time, exactly as mma.sync does. Integers add in any order."""
@@ -54,9 +54,9 @@ class HopperInstance(Instance[Gpu]):
         return splits == 1 and not policy.promotes and (policy.size == 2 or problem.form.accumulator.is_integer)
 
     def seconds(self, problem: Gemm, chip: Gpu, splits: int) -> float:
-        repacking = _repacking(problem, self.is_swapped)
+        repacking = repacking_for(problem, self.is_swapped)
         return repacking.seconds(chip) + self.mapped_seconds(problem, repacking.pieces, chip, splits)
 
     def schedule(self, problem: Gemm, chip: Gpu, splits: int) -> Schedule:
-        repacking = _repacking(problem, self.is_swapped)
+        repacking = repacking_for(problem, self.is_swapped)
         return repacking.schedule(lambda part, factors: self.mapped_schedule(part, factors, chip, splits), chip)

@@ -14,7 +14,7 @@ from tilewright.builder import Builder
 from tilewright.builder.fragments import VECTOR_BYTES
 from tilewright.builder.hopper import WARP, WARPS, WGMMA_M, hopper_of
 from tilewright.kernels.gpu import cost
-from tilewright.kernels.gpu.hopper.family import HopperInstance, bytes_moved
+from tilewright.kernels.gpu.hopper.family import HopperInstance, bytes_moved, repacking_for
 from tilewright.kernels.gpu.hopper.fix_up import CooperativeFixUp
 from tilewright.kernels.gpu.hopper.loaders import TmaLoader, loaders_for
 from tilewright.kernels.gpu.hopper.mainloops import Mainloop, mainloop_for
@@ -24,6 +24,7 @@ from tilewright.kernels.gpu.hopper.repacking import Factors
 from tilewright.kernels.gpu.scheduler import Grid, SplitKScheduler, size_refusal
 from tilewright.kernels.gpu.tile import edge_arguments
 from tilewright.kernels.operands import Operands
+from tilewright.kernels.typical import typical
 from tilewright.matrix import Access
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Gpu
@@ -153,7 +154,10 @@ class Sliced(HopperInstance):
         return self._best_grid(problem, factors, chip, splits)[0]
 
     def mapped_schedule(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> Schedule:
-        form, (_, grid) = problem.form.unaligned, self._best_grid(problem, factors, chip, splits)
+        form, alike = problem.form.unaligned, typical(problem, chip)
+        _, best = self._best_grid(alike, repacking_for(alike, self.is_swapped).pieces, chip, splits)
+        wanted, grids = (best.cluster_splits, best.is_cooperative), self._grid(problem, chip, splits).regroupings()
+        grid = next((each for each in grids if (each.cluster_splits, each.is_cooperative) == wanted), grids[0])
         (left, right), mainloop = self.loaders(form), self.mainloop(form)
         facts = form, left, right, mainloop, self.stages(form, chip.shared_bytes), self.resident, self.loads
         fine = mainloop.grain(self._right(form)) or 8
