@@ -22,6 +22,7 @@ Replay: TypeAlias = Callable[..., list[Any] | tuple[int, Any]]
 
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
 _ARITHMETIC |= {"lshift": "<<", "rshift": ">>", "and": "&", "or": "|", "xor": "^"}
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 
@@ -101,6 +102,8 @@ class Size:
         operands, function = (self, other)[::order], getattr(operator, f"__{name}__")
         if not isinstance(other, int | float):
             return function(*map(concrete, operands))
+        if type(other) is int and other == _NEUTRAL.get(name) and (order == 1 or name in ("add", "mul")):
+            return self
         note, symbol = (_tested, _COMPARISONS[name]) if name in _COMPARISONS else (_computed, _ARITHMETIC[name])
         return note(f"{{}} {symbol} {{}}", operands, function(*_values(operands)))
 

@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from inspect import getattr_static
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -98,20 +97,24 @@ class Library(ABC):
         return array
 
 
-_name_of = lru_cache(256)(attrgetter("name"))  # NumPy takes microseconds to spell a type
+@lru_cache(256)
+def _element_type(dtype: Any, argument: str) -> DType:
+    """NumPy takes microseconds to spell a type."""
+    return as_dtype(getattr(dtype, "name", dtype), argument, ARRAY_TYPES)
 
 
 def _in_elements(array: Any, argument: str, address: int, device: Device, writable: bool) -> View:
     """The view of an array that counts its strides in bytes."""
-    dtype = as_dtype(_name_of(array.dtype), argument, ARRAY_TYPES)
-    steps = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
-    if not array.dtype.isnative or any(each % dtype.size for each in (address, *steps)):
-        in_bytes = View(u8, (*array.shape, dtype.size), (*array.strides, 1), device, 1, writable)
+    shape, size, strides, misaligned = array.shape, (dtype := _element_type(array.dtype, argument)).size, [], address
+    for axis, stride in enumerate(array.strides):
+        strides.append(stride // size)
+        misaligned |= stride * (shape[axis] > 1)
+    if misaligned % size or not array.dtype.isnative:
+        in_bytes = View(u8, (*shape, size), (*array.strides, 1), device, 1, writable)
         raise IrregularArrayError(
             f"{argument} is byte-swapped, or its elements are not aligned: copy it first", in_bytes
         )
-    strides = tuple(stride // dtype.size for stride in array.strides)
-    return View(dtype, array.shape, strides, device, alignment_of(address), writable)
+    return View(dtype, shape, (*strides,), device, alignment_of(address), writable)
 
 
 def gpu_kind(module: Any) -> str:
@@ -199,12 +202,12 @@ class Torch(Library):
             )
         if array.layout is not self._torch.strided or array.is_nested:
             raise TypeError(f"{argument} is a sparse or nested tensor: make it a plain dense one")
-        if array.device.type not in ("cpu", "cuda"):
+        if not (array.is_cuda or array.is_cpu):
             raise TypeError(f"{argument} is on {array.device}: move it to the CPU or to an NVIDIA or AMD GPU")
         if loss := self.loss_in_reading(array):
             raise TypeError(f"{argument} {loss}")
-        dtype, address = as_dtype(array.dtype, argument, ARRAY_TYPES), array.data_ptr()
-        device = Device(gpu_kind(self._torch), array.device.index) if array.is_cuda else CPU
+        dtype, address = _element_type(array.dtype, argument), array.data_ptr()
+        device = Device(gpu_kind(self._torch), array.get_device()) if array.is_cuda else CPU
         dtype = dtype.conjugate if array.is_conj() else dtype
         view = View(dtype, tuple(array.shape), array.stride(), device, alignment_of(address))
         offset = array.storage_offset() * dtype.size

@@ -87,9 +87,10 @@ def span(shape: tuple[int, ...], strides: tuple[int, ...], element_bytes: int) -
     """The half-open range of bytes, from the first element, that holds all the elements."""
     if 0 in shape:
         return 0, 0
-    reaches = [(size - 1) * stride * element_bytes for size, stride in zip(shape, strides, strict=True)]
-    back = sum(reach for reach, stride in zip(reaches, strides, strict=True) if stride < 0)
-    return back, sum(reaches) - back + element_bytes
+    ends = [0, 1]
+    for axis, stride in enumerate(strides):
+        ends[stride >= 0] += (shape[axis] - 1) * stride
+    return ends[0] * element_bytes, ends[1] * element_bytes
 
 
 def alignment_of(address: int) -> int:

@@ -23,13 +23,17 @@ _shared = lru_cache(1024)(Gemm)  # since caches know a problem by its identity
 
 def _rounded(size: int, bits: int) -> int:
     """Up to so many significant bits."""
-    return round_up(size, 1 << max(size.bit_length() - bits, 0))
+    return -(-size >> dropped << dropped) if (dropped := size.bit_length() - bits) > 0 else size
 
 
 def _short_of_16_bytes(count: int, element_bytes: int) -> int:
     """The fewest elements that are aligned as so many are: to 16 bytes, to 4, or to less."""
     common = gcd(count * element_bytes, 16)
     return 0 if common == 16 else max(4 // element_bytes, 1) if common >= 4 else 1
+
+
+def _on_cpu(size: int) -> int:
+    return size if size <= 24 else round_up(size, 4) if size <= 96 else _rounded(round_up(size, 16), 4)
 
 
 def _on_gpu(size: int, bits: int, line_element_bytes: int) -> int:
@@ -46,11 +50,10 @@ def _sizes(is_cpu: bool, is_tiny: bool, lines: tuple[int, ...], m: int, n: int, 
     if is_tiny:  # kernels are compiled for the very sizes, except a long one, which they cut by its divisors
         m, n = (x if x <= MAX_SIDE else round_up(_rounded(x, 3), 12) + gcd(x, 12) % 12 for x in (m, n))
     elif is_cpu:  # the time is nearly proportional to many register tiles. K goes down, as it does for split-K.
-        m, n = (x if x <= 24 else round_up(x, 4) if x <= 96 else _rounded(round_up(x, 16), 4) for x in (m, n))
-        k = -_rounded(-k, 3)
+        m, n, k = _on_cpu(m), _on_cpu(n), -_rounded(-k, 3)
     else:
         m, n, k = map(_on_gpu, (m, n, k), (7, 7, 4), lines)
-    return *(_rounded(size, 2 if is_cpu else 5) for size in batch), m, n, k
+    return *map(_rounded, batch, repeat(2 if is_cpu else 5)), m, n, k
 
 
 @opaque

@@ -53,9 +53,9 @@ class Prepared:
         else:
             op, self.launcher = kind(views, formats, *settings), lambda values, stream: self.compiled()(values, stream)
             shapes = [view.shape for view in op.results.values()]
-        like = next(iter(in_parts(arrays).values()))
         self.op, self.library, self.finish, self.allocators = op, library, op.finish, []
         for view, shape in zip(op.results.values(), shapes, strict=True):
+            like = next(iter(in_parts(arrays).values()))
             is_lacking = op.gives_bytes and view.dtype.bits <= 8 and not library.holds(view.dtype, like)
             result = View.contiguous(u8 if is_lacking else view.dtype, shape, view.device)
             self.allocators.append(library.allocator(result, like))
