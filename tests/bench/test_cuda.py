@@ -128,11 +128,12 @@ def test_each_face_is_checked_and_takes_turns_with_torch(fake, monkeypatch):
     turns = []
     monkeypatch.setattr(calls, "_HOST_CASES", [Case(24, 40, 96)])
     monkeypatch.setattr(calls, "_BURSTS", 2)
-    monkeypatch.setattr(calls, "repeat", lambda call, count: turns.append(call) or 1 + (call in turns[2:3]))
-    _, *faces = calls.host_times(cuda.CudaRig())
-    assert turns[2].func is torch.mm
-    assert turns[2:6] == turns[:5:-1]
-    assert [(each.measured, each.budget) for each in faces] == [(0.5, 1.25), (0.5, 1.0), (0.5, 0.6)]
+    monkeypatch.setattr(calls, "repeat", lambda call, count: turns.append(call) or 1 + (call in turns[6:7]))
+    monkeypatch.setattr(calls, "_new_sizes", lambda rig: None)
+    faces = [*calls.host_times(cuda.CudaRig())][4:]
+    assert turns[6].func is torch.mm
+    assert turns[6:10] == turns[:9:-1]
+    assert [(each.measured, each.budget) for each in faces] == [(0.5, 0.7), (0.5, 1.0), (0.5, 0.6)]
 
 
 def test_torch_without_cuda_gets_advice(fake, monkeypatch):

@@ -24,9 +24,10 @@ def test_every_cost_is_measured(monkeypatch):
     monkeypatch.setattr(starting, "_ON_CPU", [Case(1, 40, 97, layout="NT")])
     monkeypatch.setattr(calls.suites, "load", lambda *which: [small])
     monkeypatch.setattr(planned, "_SWEEP", (1, 4096))
+    monkeypatch.setattr(calls, "_TOKENS", 4)
     monkeypatch.setattr(planned, "_SIDES", (8,))
     rows = run_json("bench --budgets --target cpu --rounds 1")["budgets"]
-    assert {row["budget"] for row in rows} >= {10e-6, 0.3, 1, 0.05, 16, 64 << 20, 1.2}
+    assert {row["budget"] for row in rows} >= {5e-6, 100e-6, 0.3, 1, 0.05, 16, 64 << 20, 1.2}
     assert all(row["holds"] == (row["budget"] and row["measured"] <= row["budget"]) for row in rows)
 
 

@@ -1,9 +1,9 @@
-"""The costs of warm calls."""
+"""The costs of calls whose kernels are loaded."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import truediv
-from statistics import geometric_mean, median
+from statistics import fmean, geometric_mean, median
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from tilewright.bench.case import Case
 from tilewright.bench.cpu import repeat
 from tilewright.bench.cuda import CudaRig
 from tilewright.bench.operands import Call, Contender
-from tilewright.bench.ours import forced_options
 from tilewright.bench.rig import Rig
 from tilewright.bench.timing import race
 from tilewright.bench.workload import Workload, plan_for
+from tilewright.blas import Handle, sgemm
+from tilewright.fusion.fused import fuse
 from tilewright.planning.options import Options
 from tilewright.products.matmul import matmul, plan
 
@@ -31,8 +32,9 @@ _HOST_CASES = (
     Case(1031, 1033, 1035, dtype="bf16"),  # repacked
     Case(2048, 2048, 1024, dtype="f32"),  # split for the tensor cores
 )
+_TOKENS = 4096
 _FACES: dict[str, tuple[Contender, float]] = {
-    "tw.matmul": (lambda x: partial(matmul, x.a, x.b, out=x.out), 1.25),
+    "tw.matmul": (lambda x: partial(matmul, x.a, x.b, out=x.out), 0.7),
     "a Plan": (lambda x: partial(plan(x.a, x.b), x.a, x.b, out=x.out), 1.0),
     "a bound Plan": (lambda x: plan(x.a, x.b).bind(x.a, x.b, out=x.out), 0.6),
 }
@@ -56,12 +58,30 @@ def _bursts(calls: Sequence[Call], drain: Callable[[], None]) -> list[list[float
 
 
 def host_times(rig: Rig) -> Iterator[Reading]:
-    a = np.ones((4, 4), np.float32)
-    (seconds,) = _bursts([partial(matmul, a, a, **forced_options(rig, Options()))], lambda: None)
-    yield Reading("a warm product of NumPy arrays", "4x4x4 f32 NN", median(seconds), 10e-6, "seconds")
+    a, target = np.ones((4, 4), np.float32), rig.target_option
+    faces: dict[str, Call] = {
+        "tw.matmul": partial(matmul, a, a, target=target),
+        "tw.blas": partial(sgemm, Handle(target=target), "N", "N", 4, 4, 4, 1, *(a.ravel(), 4) * 2, 0, a.flatten(), 4),
+        "tw.fuse": partial(fuse(lambda a, b: a @ b, target=target), a, a),
+    }
+    for face, seconds in zip(faces, _bursts([*faces.values()], lambda: None), strict=True):
+        yield Reading(f"a warm product of NumPy arrays, by {face}", "4x4x4 f32 NN", median(seconds), 5e-6, "seconds")
+    yield _new_sizes(rig)
     if isinstance(rig, CudaRig):
         for of_one_face in zip(*[list(_beside_torch(case, rig)) for case in _HOST_CASES], strict=True):
             yield from of_one_face
+
+
+def _new_sizes(rig: Rig) -> Reading:
+    """Every token count once, in a random order. The first half loads the kernels, and the second is the figure."""
+    case = Case(_TOKENS, 16, 16) if rig.target.device == CPU else Case(_TOKENS, 4096, 4096, 1, "bf16", "NT")
+    x, extra = Workload(case, rig, sets=1).sets[0], []
+    for tokens in np.random.default_rng(0).permutation(_TOKENS).tolist():
+        call = partial(matmul, x.a[: tokens + 1], x.b, out=x.out[: tokens + 1], target=rig.target_option)
+        extra.append(repeat(call, 1) - repeat(call, 1))
+        rig.wait()
+    note = f"M from 1 to {_TOKENS}; the mean is {fmean(later := extra[_TOKENS // 2 :]) * 1e6:.0f} µs"
+    return Reading("host time of a new size, beyond a warm call's", str(case), median(later), 100e-6, "seconds", note)
 
 
 def _beside_torch(case: Case, rig: CudaRig) -> Iterator[Reading]:
