@@ -4,8 +4,6 @@ A kernel stores goals of one shape. It may first compute one product, or two tha
 goals' expressions is then its epilogue. Any other product that they need is stored, unrounded, by an earlier kernel.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -24,11 +22,8 @@ def _are_dual(first: Contraction, second: Contraction) -> bool:
     """Whether they share one factor, and their others are matrices that lie alike and have no scales along K."""
 
     def layout(factor: Factor) -> object:
-        return (
-            replace(factor.data.view, alignment=0, writable=True),
-            factor.format,
-            factor.scale and factor.scale.view.shape,
-        )
+        view = replace(factor.data.view, alignment=0, writable=True)
+        return view, factor.format, factor.scale and factor.scale.view.shape
 
     problem = first.request.problem
     if problem.is_encoded or problem.form.accumulator.is_complex:

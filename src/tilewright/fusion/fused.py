@@ -1,7 +1,5 @@
 """The public face: `fuse`, and the function that it returns."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import weakref

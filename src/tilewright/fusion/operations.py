@@ -1,10 +1,8 @@
 """The operations on traced values: what types each takes and gives, and the expression that it stands for."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -72,12 +70,12 @@ def _is_unchecked(value: Traced) -> bool:
 
 
 def _shape(values: list[Traced]) -> tuple[int, ...]:
-    def joined(shape: tuple[int, ...], value: Traced) -> tuple[int, ...]:
+    shape: tuple[int, ...] = ()
+    for value in values:
         if (both := broadcast_shape(shape, value.shape)) is None:
             raise ValueError(f"the shapes {shape} and {value.shape} do not broadcast together")
-        return both
-
-    return reduce(joined, values, ())
+        shape = both
+    return shape
 
 
 def _operands(name: str, count: int, operands: tuple[object, ...], options: dict[str, object]) -> list[Traced]:
@@ -104,9 +102,8 @@ def _define(
         widens = typed.dtype.is_integer and typed.dtype.bits < 64 and any(map(_is_unchecked, values))
         expressions = [_as(each, i64 if widens else typed.dtype) for each in values]
         expression = apply(build, *expressions) if isinstance(build, str) else build(*expressions)
-        return Traced(
-            values[0].trace, convert(expression, typed.dtype) if widens else expression, _shape(values), typed
-        )
+        expression = convert(expression, typed.dtype) if widens else expression
+        return Traced(values[0].trace, expression, _shape(values), typed)
 
     OPERATIONS.update(dict.fromkeys(names.split(), traced))
 
@@ -142,6 +139,10 @@ def _extreme(operation: str, a: Expression, b: Expression) -> Expression:
     return apply("select", apply("ne", b, b), b, apply(operation, a, b))
 
 
+def _remainder(a: Expression, b: Expression) -> Expression:
+    return apply("select", apply("eq", b, 0), b, a + -(apply("floor_divide", a, b) * b))
+
+
 def _reciprocal_root(x: Expression) -> Expression:
     """Unlike sqrt, a power takes -0 and -inf without their signs."""
     return apply("divide", 1.0, apply("sqrt", apply("select", apply("eq", x, -math.inf), math.inf, x + 0.0)))
@@ -160,12 +161,7 @@ _define("minimum", 2, partial(_extreme, "minimum"), _ORDERED)
 _define("maximum", 2, partial(_extreme, "maximum"), _ORDERED)
 _define("relu", 1, ACTIVATIONS["relu"], _ORDERED)
 _define("floor_divide", 2, "floor_divide", _INTEGERS)
-_define(
-    "remainder mod",
-    2,
-    lambda a, b: apply("select", apply("eq", b, 0), b, a + -(apply("floor_divide", a, b) * b)),
-    _INTEGERS,
-)
+_define("remainder mod", 2, _remainder, _INTEGERS)
 _define("left_shift", 2, "shift_left", _INTEGERS)
 _define("right_shift", 2, "shift_right", _INTEGERS)
 _define("bitwise_and", 2, "and_", _BITS)

@@ -1,7 +1,5 @@
 """A fused function, traced and cut for one signature."""
 
-from __future__ import annotations
-
 import linecache
 import sysconfig
 import traceback

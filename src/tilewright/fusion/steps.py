@@ -1,8 +1,5 @@
 """Each cut of a trace as a kernel and its launches."""
 
-from __future__ import annotations
-
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -50,8 +47,11 @@ class Tiling:
         vars(self)["shared"] = (self.shared,) if isinstance(self.shared, str) else tuple(self.shared)
 
 
-class FusedStep(ABC):
+class FusedStep:
     """One kernel. `factors` are the arrays of its products, by slot."""
+
+    _own: Schedule  # on its own slots
+    _title: str
 
     def __init__(self, cut: Cut, trace: Trace, factors: dict[str, Stored]) -> None:
         sums: dict[Expression, Expression] = {
@@ -74,11 +74,9 @@ class FusedStep(ABC):
     @property
     def schedule(self) -> Schedule:
         """On the program's slots, which are the numbers of its buffers."""
-        own = self._schedule()
-        launches = (
-            replace(x, arguments={name: self._moved(y) for name, y in x.arguments.items()}) for x in own.launches
-        )
-        return replace(own, launches=tuple(launches))
+        moved = ({name: self._moved(each) for name, each in x.arguments.items()} for x in self._own.launches)
+        launches = (replace(x, arguments=arguments) for x, arguments in zip(self._own.launches, moved, strict=True))
+        return replace(self._own, launches=tuple(launches))
 
     def _moved(self, argument: Argument) -> Argument:
         match argument:
@@ -93,12 +91,6 @@ class FusedStep(ABC):
                 return replace(argument, name=str(self._places[name][0]))
         return argument
 
-    @abstractmethod
-    def _schedule(self) -> Schedule: ...
-
-    @abstractmethod
-    def _title(self) -> str: ...
-
     def _storing(self, outputs: Sequence[str]) -> Expression:
         """The first result's value, which stores these results on the way."""
         value = self._values["y0"]
@@ -109,7 +101,7 @@ class FusedStep(ABC):
     def explain(self) -> str:
         read = dict.fromkeys(self._names[x.buffer] for x in self._inputs.values() if x.buffer != NO_BUFFER)
         written = (f"{self._names[x.buffer]} ({x.view.dtype}, {x.view.shape})" for x in self._outputs.values())
-        return self._title() + f"; reads {', '.join(read)}" * bool(read) + f"; stores {', '.join(written)}"
+        return self._title + f"; reads {', '.join(read)}" * bool(read) + f"; stores {', '.join(written)}"
 
 
 class ElementwiseStep(FusedStep):
@@ -119,40 +111,29 @@ class ElementwiseStep(FusedStep):
         tensors = [Matrix.of(slot, x.view).broadcast(shape) for slot, x in self._tensors.items()]
         if tiling is not None:
             shared = [buffer for buffer, name in enumerate(trace.names) if name in tiling.shared]
-            tiles = Tiles(
-                tiling.macro, tiling.thread, tuple(slot for slot, x in self._inputs.items() if x.buffer in shared)
-            )
+            staged = tuple(slot for slot, x in self._inputs.items() if x.buffer in shared)
+            tiles = Tiles(tiling.macro, tiling.thread, staged)
         kernel = Elementwise(self._storing(list(self._outputs)), tensors, target.chip, tiles)
-        self._tiles, self._launch = kernel.tiles, kernel.launch()
-
-    def _schedule(self) -> Schedule:
-        return Schedule((self._launch,))
-
-    def _title(self) -> str:
-        macro, thread = ("x".join(map(str, each)) for each in (self._tiles.macro, self._tiles.thread))
-        staged = (f", {self._names[self._inputs[slot].buffer]} through shared memory" for slot in self._tiles.staged)
-        return f"element-wise, macro tile {macro}, thread tile {thread}{''.join(staged)}"
+        self._own, tiles = Schedule((kernel.launch(),)), kernel.tiles
+        macro, thread = ("x".join(map(str, each)) for each in (tiles.macro, tiles.thread))
+        notes = (f", {trace.names[self._inputs[slot].buffer]} through shared memory" for slot in tiles.staged)
+        self._title = f"element-wise, macro tile {macro}, thread tile {thread}{''.join(notes)}"
 
 
 class ProductStep(FusedStep):
     """A product, or two that share a factor, with all else as the epilogue."""
 
     def __init__(self, cut: Cut, trace: Trace, target: Target, options: Options) -> None:
-        self._products = [trace.products[name] for name in cut.products]
-        a, b, arrays = _factors(*self._products)
+        products = [trace.products[name] for name in cut.products]
+        a, b, arrays = _factors(*products)
         super().__init__(cut, trace, arrays)
-        out, *inputs = (self._products[0].request.like_result(slot, x.view) for slot, x in self._tensors.items())
+        out, *inputs = (products[0].request.like_result(slot, x.view) for slot, x in self._tensors.items())
         problem = Gemm(a, b, out, self._storing(list(self._outputs)[1:]), tuple(inputs))
-        self._plan = Plan(problem, options, target)
-
-    def _schedule(self) -> Schedule:
-        return self._plan.schedule
-
-    def _title(self) -> str:
-        choice, names = self._plan.choice, self._names
+        plan, names = Plan(problem, options, target), trace.names
+        self._own, choice = plan.schedule, plan.choice
         assert choice is not None
-        products = " and ".join(f"{names[x.a.data.buffer]} @ {names[x.b.data.buffer]}" for x in self._products)
-        return f"{products} on {choice.name}" + f" in {choice.split_k} slices" * (choice.split_k > 1)
+        what = " and ".join(f"{names[x.a.data.buffer]} @ {names[x.b.data.buffer]}" for x in products)
+        self._title = f"{what} on {choice.name}" + f" in {choice.split_k} slices" * (choice.split_k > 1)
 
 
 def _factors(product: Contraction, second: Contraction | None = None) -> tuple[Matrix, Matrix, dict[str, Stored]]:

@@ -122,6 +122,5 @@ def moved(array: Stored, shape: tuple[int, ...], strides: tuple[int, ...], eleme
     """Another view of the same buffer, which starts so many elements further on."""
     shift = elements * array.view.dtype.size
     alignment = min(array.view.alignment, shift & -shift or array.view.alignment)
-    return Stored(
-        array.buffer, replace(array.view, shape=shape, strides=strides, alignment=alignment), array.offset + shift
-    )
+    view = replace(array.view, shape=shape, strides=strides, alignment=alignment)
+    return Stored(array.buffer, view, array.offset + shift)

@@ -18,10 +18,13 @@ class Expression:
 
     if TYPE_CHECKING:
         _key = ""
+        parts = tuple["Expression", ...]()  # the expressions among its fields
 
     def __post_init__(self) -> None:
-        text = f"{type(self).__name__}{[getattr(self, each.name) for each in fields(self)]}"
-        vars(self)["_key"] = blake2b(text.encode(), digest_size=16).hexdigest() if self.parts else text
+        values = [getattr(self, each.name) for each in fields(self)]
+        flat = (each for value in values for each in (value if isinstance(value, tuple) else (value,)))
+        parts, text = tuple(each for each in flat if isinstance(each, Expression)), f"{type(self).__name__}{values}"
+        vars(self).update(parts=parts, _key=blake2b(text.encode(), digest_size=16).hexdigest() if parts else text)
 
     def __repr__(self) -> str:
         return self._key
@@ -40,10 +43,6 @@ class Expression:
 
     def __neg__(self) -> Expression:
         return apply("negate", self)
-
-    @property
-    def parts(self) -> tuple[Expression, ...]:
-        return ()
 
     def walk(self, *, past_gates: bool = True) -> list[Expression]:
         """All that it is made of, each once and after its own parts; and then itself."""
@@ -66,10 +65,6 @@ class Product(Expression):
     number: int = 0
     dtype: DType | None = None
     scales: tuple[Input, ...] = ()  # those of its factors that are the same all along K, and so multiply the sum
-
-    @property
-    def parts(self) -> tuple[Expression, ...]:
-        return self.scales
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -110,10 +105,6 @@ class Apply(Expression):
     operands: tuple[Expression, ...]
     dtype: DType | None = None  # for the operations that convert
 
-    @property
-    def parts(self) -> tuple[Expression, ...]:
-        return self.operands
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Gated(Expression):
@@ -121,10 +112,6 @@ class Gated(Expression):
 
     scale: Scalar
     term: Expression
-
-    @property
-    def parts(self) -> tuple[Expression, ...]:
-        return self.scale, self.term
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -134,10 +121,6 @@ class Also(Expression):
     name: str
     stored: Expression
     then: Expression
-
-    @property
-    def parts(self) -> tuple[Expression, ...]:
-        return self.stored, self.then
 
 
 def apply(operation: str, *operands: Expression | float) -> Expression:

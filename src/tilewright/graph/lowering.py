@@ -82,9 +82,8 @@ def lower(k: Builder, expression: Expression, dtype: DType, width: int, around: 
                 return CONVERSIONS[operation](*(known[each] for each in operands), target)
             case Apply(operation, operands):
                 beside = next((known[each].dtype for each in reversed(operands) if not _is_bare(each)), dtype)
-                return OPERATIONS[operation](
-                    *(constant(x.number, beside) if _is_bare(x) else known[x] for x in operands)
-                )
+                values = (constant(x.number, beside) if _is_bare(x) else known[x] for x in operands)
+                return OPERATIONS[operation](*values)
             case Gated(scale, term):
                 return k.choose(
                     known[scale] != 0,

@@ -1,7 +1,5 @@
 """The arrays of a user's kernel: its arguments, and what its workgroups share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, NoReturn, Self, TypeAlias

@@ -1,7 +1,5 @@
 """The builder that a user's kernel is handed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from math import gcd, prod

@@ -125,10 +125,8 @@ class Fragment:
             for index in place:
                 mine = index.value.to(i32)
                 first = k.machine.read_lane(mine, k.constant(0, i32))
-                k.machine.expect(
-                    mine == first,
-                    ["starts a fragment at ", mine, ", but its wave's first lane at ", first, f" ({location()})"],
-                )
+                complaint = "starts a fragment at ", mine, ", but its wave's first lane at ", first
+                k.machine.expect(mine == first, [*complaint, f" ({location()})"])
         return place
 
 

@@ -1,18 +1,16 @@
 """Compiling and launching a user's kernel."""
 
-from __future__ import annotations
-
 import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, lru_cache, update_wrapper
+from functools import cache, lru_cache, partial, update_wrapper
 from numbers import Integral
 from typing import Any
 
 from tilewright.arrays.view import CPU, View
 from tilewright.builder import KernelTypeError
 from tilewright.integers import round_up
-from tilewright.ir._parameters import MAX_SIZE, SHARED_BYTES, ArrayForm, ArrayParameter, ScalarParameter, parameters_of
+from tilewright.ir._parameters import MAX_SIZE, SHARED_BYTES, ArrayParameter, ScalarParameter, parameters_of
 from tilewright.ir._tracing import TracedKernel, trace
 from tilewright.runtime.dispatch import describe, run
 from tilewright.runtime.op import Op
@@ -81,7 +79,8 @@ class Kernel:
         self._parameters = parameters_of(function)
         self._arrays = [(at, each) for at, each in enumerate(self._parameters) if isinstance(each, ArrayParameter)]
         self._scalars = [(at, each) for at, each in enumerate(self._parameters) if isinstance(each, ScalarParameter)]
-        self._traced, self._reference = lru_cache(_MAX_TRACES)(self._trace), weakref.ref(self)
+        self._traced = lru_cache(_MAX_TRACES)(partial(trace, function, threads, self._parameters))
+        self._reference = weakref.ref(self)
 
     @property
     def threads(self) -> int:
@@ -101,13 +100,8 @@ class Kernel:
         """Launch `groups` workgroups where the arrays live; for arrays on the host, in the simulator."""
         arrays, numbers = self._sort(arguments, named)
         shared_bytes = None if shared_bytes is None else _count(shared_bytes, "shared_bytes")
-        run(
-            _Launching,
-            arrays,
-            numbers,
-            (self._reference, _name(target), _count(groups, "groups"), shared_bytes),
-            stream,
-        )
+        settings = self._reference, _name(target), _count(groups, "groups"), shared_bytes
+        run(_Launching, arrays, numbers, settings, stream)
 
     def compile(self, /, *arguments: Any, target: str | None = None, shared_bytes: int = 0, **named: Any) -> Compiled:
         """Compile for arguments like these, and launch nothing. The target need not be present."""
@@ -136,18 +130,15 @@ class Kernel:
     def _specialised(self, target: Target, views: Sequence[View], shared_bytes: int) -> TracedKernel:
         forms = tuple(parameter.form(view) for (_, parameter), view in zip(self._arrays, views, strict=True))
         try:
-            traced = self._traced(target, forms, round_up(shared_bytes, _SHARED_STEP))
+            traced = self._traced(forms, target, round_up(shared_bytes, _SHARED_STEP))
         except KernelTypeError:
             if shared_bytes % _SHARED_STEP == 0:
                 raise
             traced = None
-        traced = traced or self._traced(target, forms, shared_bytes)  # the exact size may still fit the chip
+        traced = traced or self._traced(forms, target, shared_bytes)  # the exact size may still fit the chip
         if shared_bytes and not traced.has_dynamic_array:
             raise ValueError(f"{self._function.__name__} has no use for shared_bytes: give k.shared a size of None")
         return traced
-
-    def _trace(self, target: Target, forms: tuple[ArrayForm, ...], spare_bytes: int) -> TracedKernel:
-        return trace(self._function, self._threads, self._parameters, forms, target, spare_bytes)
 
 
 def kernel(*, threads: int) -> Callable[[Callable[..., None]], Kernel]:

@@ -1,7 +1,5 @@
 """A kernel's parameters: as its function declares them, as the kernel reads them, and as a launch supplies them."""
 
-from __future__ import annotations
-
 import inspect
 import struct
 from collections.abc import Callable, Iterator
