@@ -1,7 +1,5 @@
 """The builder: arguments, constants, variables, control flow and shared memory of one kernel."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -292,11 +290,12 @@ class Builder:
 
     def choose(self, condition: Value, if_true: Callable[[], Value], if_false: Callable[[], Value]) -> Value:
         """Like `select`, but only the chosen function's instructions run."""
-        chosen: list[Variable[Value]] = []
-        self.branch(
-            condition, lambda: chosen.append(self.variable(if_true())), lambda: setattr(chosen[0], "value", if_false())
-        )
-        return chosen[0].value
+        yes, no = self.fork(condition)
+        with yes:
+            chosen = self.variable(if_true())
+        with no:
+            chosen.value = if_false()
+        return chosen.value
 
     @contextmanager
     def loop_while(self, condition: Callable[[], Value]) -> Iterator[None]:

@@ -68,18 +68,13 @@ class SharedMatrix:
         if not self.row_major:
             return self.transposed.load(layout.transposed, flipped(corners))
         k, dtype = self.origin.k, self.origin.dtype
-        if (
-            k.machine.has_block_loads
-            and dtype.bits == 16
-            and (layout.lane_steps, layout.register_steps[:1]) in _BLOCK_LAYOUTS
-        ):
+        is_in_blocks = dtype.bits == 16 and (layout.lane_steps, layout.register_steps[:1]) in _BLOCK_LAYOUTS
+        if k.machine.has_block_loads and is_in_blocks:
             return self._load_blocks(layout, corners)
         if k.machine.has_block_loads and dtype.bits == 8 and layout.register_steps[:2] == across(1, 2):
             halved = layout.in_blocks(1, 2)
-            words = self._in_pairs().load(
-                LaneLayout(halved.lane_steps, halved.register_steps[1:]), [(r, c // 2) for r, c in corners]
-            )
-            return [each.bitcast(dtype) for each in words]
+            paired = LaneLayout(halved.lane_steps, halved.register_steps[1:])
+            return [each.bitcast(dtype) for each in self._in_pairs().load(paired, [(r, c // 2) for r, c in corners])]
         mine, run = layout.lane_offset(k, self.pitch), _run(layout, dtype)
 
         def fragment(offsets: list[int]) -> Value:

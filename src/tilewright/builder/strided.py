@@ -10,7 +10,7 @@ from math import gcd
 from typing import NamedTuple
 
 from tilewright.arrays.dtypes import i64
-from tilewright.builder.fragments import VECTOR_BYTES, LaneLayout, Place
+from tilewright.builder.fragments import VECTOR_BYTES, LaneLayout, Place, flipped
 from tilewright.builder.memory import Pointer, Space
 from tilewright.builder.shared_matrix import SharedMatrix
 from tilewright.builder.values import Value, add
@@ -68,8 +68,7 @@ class Strided:
     def load_fragments(self, place: Sequence[Index], layout: LaneLayout, corners: Sequence[Place]) -> list[Value]:
         """The fragments whose first elements are at `corners`, counted from `place`."""
         if self._goes_down:
-            turned = [(column, row) for row, column in corners]
-            return self.transposed.load_fragments(_turned(place), layout.transposed, turned)
+            return self.transposed.load_fragments(_turned(place), layout.transposed, flipped(corners))
         k, pitch, piece = self.origin.k, self.strides[-2], VECTOR_BYTES // self.origin.dtype.size
         is_plain_tile = self.origin.space is Space.SHARED and not self.is_checked
         if is_plain_tile and isinstance(pitch, int) and self._run(place[-1], piece) == piece:
@@ -126,9 +125,8 @@ class Strided:
             for position, element in enumerate(value):
                 self._store_run(_along(place, position), element)
 
-        return value.k.branch(
-            self.contains(place, [value.width]), lambda: pointer.store(value, align=align), one_by_one
-        )
+        is_inside = self.contains(place, [value.width])
+        return value.k.branch(is_inside, lambda: pointer.store(value, align=align), one_by_one)
 
 
 def _is_one(stride: Value | int) -> bool:

@@ -22,9 +22,8 @@ def floor_divide(a: Value, b: Value) -> Value:
     """Division by zero gives zero."""
     a, b = unify("floor_divide", a, b)
     k, divisor = a.k, a.k.select(b == 0, 1, b)
-    quotient, remainder = (
-        each.bitcast(a.dtype) for each in divmod(unsigned(magnitude(a)), unsigned(magnitude(divisor)))
-    )
+    sizes = divmod(unsigned(magnitude(a)), unsigned(magnitude(divisor)))
+    quotient, remainder = (each.bitcast(a.dtype) for each in sizes)
     below_zero = negate(add(quotient, (remainder != 0).to(a.dtype)))
     return k.select(b == 0, 0, k.select((a < 0) ^ (b < 0), below_zero, quotient))
 

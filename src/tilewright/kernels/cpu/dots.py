@@ -76,7 +76,7 @@ def dots_gemm(k: Builder, form: Form, instance: Dots, chip: Cpu) -> None:
             for line in lines:
                 (line.at(0, first) + ahead).prefetch()
 
-        sweep(depth, run, step)
+        sweep(k, depth, run, step)
         rows = [k.variable(k.vector([_add_up(each) for each in vectors])) for vectors in sums.totals()]
         if way.may_flush and not way.is_emulated:
             with k.when(would_flush(packer.least.biased(), least.biased())):
@@ -91,11 +91,7 @@ def dots_gemm(k: Builder, form: Form, instance: Dots, chip: Cpu) -> None:
             for column in k.range(0, tile.columns, nr):
                 lines = [b.starting_at(k.minimum(column + more, tile.columns - 1), start) for more in range(nr)]
                 # What is read next: the following columns, or after the last of them the next block of the first.
-                ahead = k.select(
-                    column + nr < tile.columns,
-                    k.index(nr * b.row_stride),
-                    depth - column * b.row_stride,
-                )
+                ahead = k.select(column + nr < tile.columns, k.index(nr * b.row_stride), depth - column * b.row_stride)
                 ahead = k.select(depth > _PAGE_BYTES // form.b.dtype.size, _AHEAD_BYTES // form.b.dtype.size, ahead)
                 for row in k.range(0, tile.rows, mr):
                     for down, totals in enumerate(multiply(arithmetic, packer.panel(row), lines, ahead, depth)):

@@ -55,7 +55,7 @@ class RowPacker(Packer):
                 source.at(k.minimum(row + _ROWS_AHEAD, rows - 1), first).prefetch(level=2)
 
         for row in k.range(0, k.ceil_div(rows, self._height) * self._height):
-            sweep(depth, width, partial(copy, row))
+            sweep(k, depth, width, partial(copy, row))
 
 
 class ColumnPacker(Packer):
@@ -97,7 +97,7 @@ class ColumnPacker(Packer):
                     prefetch_run(columns.at(later, row), self._height, level=2)
 
         for start in k.range(0, steps, at_once):
-            sweep(rows, self._height, partial(copy, start))
+            sweep(k, rows, self._height, partial(copy, start))
 
     def _pack_by_transposing(self, source: Tensor, rows: Value, depth: Value) -> None:
         """Vectors are put together from 16-byte pieces of rows, so that no shuffle has to cross pieces."""
@@ -106,7 +106,7 @@ class ColumnPacker(Packer):
         for row in k.range(0, k.ceil_div(rows, self._height) * self._height, lanes):
             lines = [source.starting_at(k.minimum(row + more, rows - 1), 0) for more in range(lanes)]
             target = self.panel(row - row % self._height) + row % self._height
-            sweep(depth, side * self._words.depth, partial(self._transpose, lines, target, side))
+            sweep(k, depth, side * self._words.depth, partial(self._transpose, lines, target, side))
 
     def _transpose(self, lines: list[Tensor], target: Pointer, side: int, first: Value, left: Value | None) -> None:
         k, words = self._k, self._words

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tilewright.arrays.dtypes import DType
-from tilewright.builder import Pointer, Value
+from tilewright.builder import Builder, Pointer, Value
 from tilewright.targets.chips import Cpu
 
 CACHE_LINE = 64  # bytes
@@ -14,14 +14,14 @@ def short_run_cycles(stored: DType, width: int, chip: Cpu) -> float:
     return 0 if stored.size in chip.masked_sizes else 2 * width
 
 
-def sweep(count: Value, width: int, visit: Callable[[Value, Value | None], None]) -> None:
+def sweep(k: Builder, count: Value | int, width: int, visit: Callable[[Value, Value | None], None]) -> None:
     """Call `visit(first, None)` in a loop over whole runs, then `visit(first, left)` for a short last one."""
     whole = count // width * width
-    for first in count.k.range(0, whole, width):
+    for first in k.range(0, whole, width):
         visit(first, None)
-    if width > 1:
-        with count.k.when(whole < count):
-            visit(whole, count - whole)
+    if count % width if isinstance(count, int) else width > 1:
+        with k.when(k.index(whole) < count):
+            visit(k.index(whole), k.index(count - whole))
 
 
 def unrolled(count: Value, unroll: int, visit: Callable[[Value], None], meanwhile: Callable[[Value], None]) -> None:

@@ -77,7 +77,7 @@ def streamed_gemm(k: Builder, form: Form, instance: Streamed, chip: Cpu) -> None
     for a, b, buffer in epilogue.passes():
         for start, depth in tile.k_blocks(_KC):
             packer.pack(a.starting_at(0, start), tile.rows, depth)
-            sweep(tile.columns, nr, partial(strip, b, buffer, start, depth))
+            sweep(k, tile.columns, nr, partial(strip, b, buffer, start, depth))
     epilogue.finish()
 
 

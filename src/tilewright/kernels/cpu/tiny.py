@@ -144,9 +144,8 @@ class Tiny(Instance[Cpu]):
             each.shape[-2] * each.shape[-1] * (0 < each.strides[-3] <= 2 * each.shape[-2] * each.shape[-1])
             for each in (batch.a, batch.b, batch.out)
         )
-        config = CpuTinyConfig(
-            (batch.m, batch.n, batch.k), chip.lanes(form.accumulator), _best_patch(batch, chip), (a, b, out)
-        )
+        sizes, lanes = (batch.m, batch.n, batch.k), chip.lanes(form.accumulator)
+        config = CpuTinyConfig(sizes, lanes, _best_patch(batch, chip), (a, b, out))
         share = ceil_div(batch.batch, groups_for(seconds))
         arguments = {"share": share, "matrices": batch.batch, "b_repeats": int(not any(batch.b.strides[:-2]))}
         kernel = KernelSpec(tiny_gemm, (form, config))

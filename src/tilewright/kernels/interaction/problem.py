@@ -109,9 +109,8 @@ class Interaction:
         dtype, dim = self.arrays["dense"].dtype, self.arrays["dense"].shape[-1]
         accesses = tuple((name, _access(each, aligned and name in _IN_RUNS)) for name, each in self.arrays.items())
         width = dim + self.pairs.count
-        return InteractionForm(
-            dtype, self.pairs, dim, 0 if self.is_backward else round_up(width, self.pad_to) - width, accesses
-        )
+        padding = 0 if self.is_backward else round_up(width, self.pad_to) - width
+        return InteractionForm(dtype, self.pairs, dim, padding, accesses)
 
 
 def _access(matrix: Matrix, aligned: bool) -> Access:

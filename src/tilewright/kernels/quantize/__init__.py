@@ -131,9 +131,8 @@ def _parted(blocks: CellGrid) -> CellGrid:
         return blocks
     across = min(across, steps // 2)
     down = min(steps // across, tallest) // 2
-    return replace(
-        blocks, rows=blocks.rows.parted(down * step_rows), columns=blocks.columns.parted(across * step_columns)
-    )
+    rows, columns = blocks.rows.parted(down * step_rows), blocks.columns.parted(across * step_columns)
+    return replace(blocks, rows=rows, columns=columns)
 
 
 def _finding(

@@ -94,7 +94,9 @@ def recode(k: Builder, source_access: Access, target_access: Access, patch: Thre
             if target.scale:
                 _encode(target, runs, values, scales, scale.access.dtype, patch)
             else:
-                _decode(target, runs, values, scales, patch)
+                for run, code, factor in zip(runs, values, scales, strict=True):
+                    with k.when(run.exists):
+                        _store(target.at(run.row, run.column), (code * factor).to(target_access.dtype), run.left, patch)
 
         cell.sweep(visit)
 
@@ -167,14 +169,6 @@ def _encode(
 
 def _paired(firsts: Value, seconds: Value) -> Value:
     return (firsts.bitcast(u8) | seconds.bitcast(u8) << 4).bitcast(e2m1x2)
-
-
-def _decode(
-    out: Tensor, runs: Sequence[PatchRun], codes: Sequence[Value], scales: Sequence[Value], patch: ThreadTile
-) -> None:
-    for run, code, scale in zip(runs, codes, scales, strict=True):
-        with run.row.k.when(run.exists):
-            _store(out.at(run.row, run.column), (code * scale).to(out.access.dtype), run.left, patch)
 
 
 def _load(tensor: Tensor, run: PatchRun, patch: ThreadTile) -> Value:

@@ -96,13 +96,10 @@ class CellGrid:
         (down, across), cells = self.partition, self.count
         values = max(self.rows.extent * self.columns.extent, self.patch.width)
         share = ceil_div(_GROUP_VALUES, values) if self.threads == 1 else self.threads // (down * across)
+        axes = zip(_AXES, self.cuts, strict=True)
         walk = {
             **batch_arguments(self.batch),
-            **{
-                f"{axis}.{name}": getattr(cut, name)
-                for axis, cut in zip(_AXES, self.cuts, strict=True)
-                for name in (*AxisCut._fields, "cells")
-            },
+            **{f"{axis}.{name}": getattr(cut, name) for axis, cut in axes for name in (*AxisCut._fields, "cells")},
             "cells": cells,
             "share": share,
             "partition.down": down,

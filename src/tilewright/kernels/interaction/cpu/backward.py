@@ -6,7 +6,8 @@ from functools import partial
 from tilewright.arrays.dtypes import i32
 from tilewright.builder import Builder, Value
 from tilewright.integers import ceil_div, round_up
-from tilewright.kernels.interaction.cpu.lines import Lookahead, copy, in_runs, my_share, read, scratch, write
+from tilewright.kernels.cpu.runs import sweep
+from tilewright.kernels.interaction.cpu.lines import Lookahead, copy, my_share, read, scratch, write
 from tilewright.kernels.interaction.cpu.sums import RegisterSums
 from tilewright.kernels.interaction.problem import InteractionForm, Sample
 from tilewright.kernels.tensor import Index, Tensor
@@ -76,7 +77,7 @@ def interaction_backward(k: Builder, cut: CpuBackward) -> None:
         with k.when(top == 0):
             copy(sample["grad_dense"], sample["grad"], form.dim, cut.lanes)
         _spread(cut, sample["grad"].starting_at(0, form.dim), top, s)
-        in_runs(k, form.dim, columns, partial(multiply_strip, sample, top, ahead))
+        sweep(k, form.dim, columns, partial(multiply_strip, sample, top, ahead))
 
 
 def _spread(cut: CpuBackward, grad: Tensor, top: Value, s: Tensor) -> None:

@@ -9,7 +9,8 @@ from functools import partial
 
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.integers import ceil_div, round_up
-from tilewright.kernels.interaction.cpu.lines import Lookahead, copy, in_runs, my_share, read, scratch
+from tilewright.kernels.cpu.runs import sweep
+from tilewright.kernels.interaction.cpu.lines import Lookahead, copy, my_share, read, scratch
 from tilewright.kernels.interaction.cpu.sums import RegisterSums
 from tilewright.kernels.interaction.problem import InteractionForm, Sample
 from tilewright.kernels.tensor import Index, Tensor
@@ -105,7 +106,7 @@ def _pack(cut: CpuForward, sample: Sample, top: Value, panel: Pointer) -> None:
                 picks = [each * cut.lanes + step * cut.run + at for each in range(cut.group) for at in range(cut.run)]
                 (panel + (first // cut.run + step) * cut.pitch + feature * cut.run).store(runs.shuffle(picks))
 
-        in_runs(k, form.dim, cut.lanes, visit)
+        sweep(k, form.dim, cut.lanes, visit)
 
     def row(feature: Value) -> Tensor:
         return sparse.starting_at(k.minimum(feature, form.features - 1) - 1, 0) if form.features > 1 else dense

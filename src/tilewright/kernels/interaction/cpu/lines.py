@@ -1,11 +1,11 @@
 """What both directions do on a CPU besides multiplying: copying lines, and fetching the next sample meanwhile."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from tilewright.arrays.dtypes import DType, u8
 from tilewright.builder import Builder, Value
 from tilewright.integers import ceil_div, round_up
-from tilewright.kernels.cpu.runs import CACHE_LINE
+from tilewright.kernels.cpu.runs import CACHE_LINE, sweep
 from tilewright.kernels.interaction.problem import InteractionForm, Sample
 from tilewright.kernels.tensor import Index, Tensor
 from tilewright.matrix import Access
@@ -26,16 +26,6 @@ def my_share(k: Builder, places: int) -> Iterable[Value]:
     """This workgroup's run of the batch, which is counted in `places` for each sample."""
     share = k.argument("share")
     return k.range(k.group * share, k.minimum((k.group + 1) * share, k.argument("samples") * places))
-
-
-def in_runs(k: Builder, count: Index, width: int, visit: Callable[[Index, Value | None], None]) -> None:
-    """Call `visit(first, None)` for each whole run, then `visit(first, left)` for a short last one."""
-    whole = count // width * width
-    for first in k.range(0, whole, width):
-        visit(first, None)
-    if not isinstance(count, int) or count % width:
-        with k.when(k.index(whole) < count):
-            visit(whole, k.index(count - whole))
 
 
 def read(source: Tensor, column: Index, width: int, dtype: DType, left: Value | None) -> Value:
@@ -65,13 +55,8 @@ def write(target: Tensor, column: Index, values: Value, left: Value | None) -> N
 
 def copy(target: Tensor, source: Tensor, count: Index, width: int) -> None:
     """From one first row to another."""
-    dtype = source.access.dtype
-    in_runs(
-        source.origin.k,
-        count,
-        width,
-        lambda first, left: write(target, first, read(source, first, width, dtype, left), left),
-    )
+    k, dtype = source.origin.k, source.access.dtype
+    sweep(k, count, width, lambda first, left: write(target, first, read(source, first, width, dtype, left), left))
 
 
 class Lookahead:

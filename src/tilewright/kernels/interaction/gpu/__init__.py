@@ -68,9 +68,8 @@ class Fragments(InteractionInstance[Gpu]):
 
     def _cut(self, problem: Interaction, chip: Gpu) -> GpuForward | GpuBackward:
         form = problem.form(aligned=True)
-        return (self._backward if problem.is_backward else self._forward)(
-            form, self._atom(form, chip, problem.is_backward)
-        )
+        cut = self._backward if problem.is_backward else self._forward
+        return cut(form, self._atom(form, chip, problem.is_backward))
 
     def _side(self, form: InteractionForm, multiple: int, *, stretches: bool) -> int:
         """Of a wave's block. Where registers allow, the larger tile stretches if it then holds all the features."""

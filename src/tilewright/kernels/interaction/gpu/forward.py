@@ -70,10 +70,8 @@ def interaction(k: Builder, cut: GpuForward, layout: WorkgroupLayout) -> None:
     form, is_whole = cut.form, cut.panels == 1
     waves, block = WaveGroup(k, form, layout), WaveTile(k, cut.atom, (cut.side, cut.side))
     top, left = (each * cut.span for each in _in_triangle(waves.place, cut.panels))
-    row, column = (
-        each * cut.side
-        for each in (_in_triangle(waves.wave, cut.blocks) if is_whole else divmod(waves.wave, cut.blocks))
-    )
+    mine = _in_triangle(waves.wave, cut.blocks) if is_whole else divmod(waves.wave, cut.blocks)
+    row, column = (each * cut.side for each in mine)
     with k.shared_scope():
         a = waves.matrix("features", cut.span, cut.pitch)
         b = a if is_whole else waves.matrix("partners", cut.span, cut.pitch)
