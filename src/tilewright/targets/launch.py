@@ -34,11 +34,7 @@ class KernelSpec:
         return self.body.__name__
 
     def __repr__(self) -> str:
-        """So that one kernel can be a fact of another."""
-        return self.description
-
-    @property
-    def description(self) -> str:
+        """It keys the disk cache, also where one kernel is a fact of another."""
         return f"{self.body.__module__}.{self.body.__qualname__}{self.facts!r} x{self.threads}"
 
     @in_ieee_mode

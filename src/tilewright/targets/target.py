@@ -12,7 +12,7 @@ from tilewright.arrays.view import Device
 from tilewright.builder import Machine, Program
 from tilewright.targets import cache
 from tilewright.targets.chips import Chip
-from tilewright.targets.launch import COUNTERS, WORKSPACE, Hazard, KernelSpec, Launch, Launcher, Schedule, Values, plain
+from tilewright.targets.launch import Hazard, KernelSpec, Launch, Launcher, Schedule, Values
 
 if TYPE_CHECKING:  # LLVM takes a while to load
     from tilewright.targets.llvm import Backend
@@ -28,28 +28,18 @@ class Target(ABC):
     @abstractmethod
     def assembly(self, kernel: KernelSpec) -> str: ...
 
-    @abstractmethod
-    def launcher(self, launch: Launch, slots: Sequence[str]) -> Launcher:
-        """Compile and load the launch's kernel, and settle all that does not change from call to call."""
-
     def prepare(
         self, schedule: Schedule, slots: Sequence[str], hazards: Sequence[Hazard] = (), detour: Launcher | None = None
     ) -> Launcher:
-        """As `launcher`, for a whole schedule. Where a call meets one of the hazards, `detour` runs in its place."""
-        launchers = [self.launcher(launch, (*slots, WORKSPACE, COUNTERS)) for launch in schedule.launches]
+        """Compile and load the kernels, and settle all that does not change from call to call.
 
-        def run(values: Values, stream: int) -> None:
-            at = dict(zip(slots, plain(values), strict=True))
-            if detour and any(
-                x.low < (gap := at[x.read] - at[x.written]) < x.high and gap != x.harmless for x in hazards
-            ):
-                return detour(values, stream)
-            borrowed = host_workspace(schedule.workspace_bytes, schedule.counter_bytes)
-            for launcher in launchers:
-                launcher((*at.values(), *plain(borrowed)), stream)
-            return None
+        Where a call meets one of the hazards, `detour` runs in its place. A target that can run kernels overrides this.
+        """
+        name = self.name
+        raise ValueError(f"'{name}' is a chip to generate code for: run it on '{self.device.kind}' or 'sim:{name}'")
 
-        return run
+    def launcher(self, launch: Launch, slots: Sequence[str]) -> Launcher:
+        return self.prepare(Schedule((launch,)), slots)
 
     def uploaded(self, table: np.ndarray[Any, Any], stream: int) -> AbstractContextManager[int]:
         """The address at which the launches inside the block find a host array, which must stay alive until its end."""
@@ -76,22 +66,12 @@ class CompiledTarget(Target):
     def assembly(self, kernel: KernelSpec) -> str:
         return self.backend.assembly(kernel.generate(self.machine).module)
 
-    def launcher(self, launch: Launch, slots: Sequence[str]) -> Launcher:
-        return self.prepare(Schedule((launch,)), slots)
-
-    def prepare(
-        self, schedule: Schedule, slots: Sequence[str], hazards: Sequence[Hazard] = (), detour: Launcher | None = None
-    ) -> Launcher:
-        """A target that is present overrides this."""
-        name = self.name
-        raise ValueError(f"'{name}' is a chip to generate code for: run it on '{self.device.kind}' or 'sim:{name}'")
-
     def binary(self, kernel: KernelSpec) -> cache.Binary:
         def build() -> cache.Binary:
             program = kernel.generate(self.machine)
             return cache.Binary(self.code(program), program.parameters, program.shared_bytes, program.starts_early)
 
-        return cache.cached(f"{self.chip} {self.backend} {kernel.description}", build)
+        return cache.cached(f"{self.chip} {self.backend} {kernel!r}", build)
 
 
 def host_workspace(size: int, counter_bytes: int) -> Values:

@@ -21,9 +21,8 @@ def _rocm_roots() -> Iterator[Path]:
 
 def find_linker() -> str | None:
     """ROCm's own ld.lld, or else one on PATH."""
-    own = (
-        shutil.which("ld.lld", path=root / folder) for root in _rocm_roots() for folder in ("llvm/bin", "lib/llvm/bin")
-    )
+    folders = (root / folder for root in _rocm_roots() for folder in ("llvm/bin", "lib/llvm/bin"))
+    own = (shutil.which("ld.lld", path=folder) for folder in folders)
     return next(filter(None, own), None) or next(filter(None, map(shutil.which, _NAMES)), None)
 
 

@@ -1,7 +1,5 @@
 """Plain C functions for the host, written with the builder that kernels are. They take and return 64-bit words."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace

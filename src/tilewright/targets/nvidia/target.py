@@ -14,11 +14,8 @@ class NvidiaTarget(CompiledTarget):
 
     def __init__(self, chip: Gpu, ptx_version: int = 86) -> None:
         self.name = self.title = chip.name
-        self.chip, self.machine, self.device = (
-            chip,
-            (HopperMachine if chip.hopper else NvidiaMachine)(chip, ptx_version),
-            Device("cuda", 0),
-        )
+        self.chip, self.device = chip, Device("cuda", 0)
+        self.machine = (HopperMachine if chip.hopper else NvidiaMachine)(chip, ptx_version)
         self.backend = Backend("nvptx64-nvidia-cuda", chip.name + "a" * chip.hopper, f"+ptx{ptx_version}")
 
     def code(self, program: Program) -> bytes:

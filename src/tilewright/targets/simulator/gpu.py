@@ -276,9 +276,8 @@ class SimulatedGpu:
         if self._chip.flushes_subnormals and instruction.operands[0].bits == 16:
             smallest = 2.0 ** (1 - instruction.operands[0].exponent_bias)
             left, right = (np.where(abs(each) < smallest, 0, each) for each in (left, right))
-        sums = np.einsum("wmk,wkn->wmn", left, right) + self._gather(
-            instruction.c, numbers_in(c, instruction.accumulator), "C"
-        )
+        addend = self._gather(instruction.c, numbers_in(c, instruction.accumulator), "C")
+        sums = np.einsum("wmk,wkn->wmn", left, right) + addend
         rows, columns = lane_indices(instruction.c)
         mine = sums[:, rows, columns].reshape(-1, *c.shape[1:])
         return np.asarray(mine.astype(np.int64) if instruction.accumulator.is_integer else mine).astype(c.dtype)

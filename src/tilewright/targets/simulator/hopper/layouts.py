@@ -42,10 +42,8 @@ def box_in_tensor(tensor: TensorMap, corner: list[int]) -> tuple[Array, Array]:
         corner, tensor.box, tensor.sizes, (tensor.dtype.size, *tensor.strides), strict=True
     ):
         along = np.arange(start, start + length)
-        offsets, inside = (
-            np.add.outer(along * stride, offsets),
-            np.logical_and.outer((along >= 0) & (along < size), inside),
-        )
+        offsets = np.add.outer(along * stride, offsets)
+        inside = np.logical_and.outer((along >= 0) & (along < size), inside)
     return offsets.reshape(-1, tensor.box[0]), inside.reshape(-1, tensor.box[0])
 
 
