@@ -85,9 +85,8 @@ def read_claim(
     out = dtype_of(result, "result", RESULT_TYPES)
     if out_dtype is not None and (asked := as_dtype(out_dtype, "out_dtype", RESULT_TYPES)) is not out:
         raise TypeError(f"result holds {out} but out_dtype is {asked}: pass the result as it was stored")
-    precision = ErrorModel.of(
-        a, b, out, math, None if accumulate is None else as_dtype(accumulate, "accumulate", _SUM_TYPES)
-    )
+    sums = None if accumulate is None else as_dtype(accumulate, "accumulate", _SUM_TYPES)
+    precision = ErrorModel.of(a, b, out, math, sums)
 
     shape = _product_shape(a.shape, b.shape)
     if tuple(result.shape) != shape:

@@ -98,14 +98,9 @@ def _transposed(evidence: Evidence) -> str | None:
 
 def _epilogue(evidence: Evidence) -> str | None:
     examples, addends = evidence.examples, evidence.claim.addends
-    guesses = [
-        ("alpha", examples.supposing(alpha=1.0)),
-        ("the activation", examples.supposing(activation=None)),
-        *(
-            ("c or the bias", examples.supposing(addends=addends[:at] + addends[at + 1 :]))
-            for at in range(len(addends))
-        ),
-    ]
+    guesses = [("alpha", examples.supposing(alpha=1.0)), ("the activation", examples.supposing(activation=None))]
+    for at in range(len(addends)):
+        guesses.append(("c or the bias", examples.supposing(addends=addends[:at] + addends[at + 1 :])))
     fitting = (part for part, guess in guesses if evidence.fits(guess.compared(evidence.sums)))
     return next((f"{part} was left out" for part in fitting), None)
 

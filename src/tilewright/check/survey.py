@@ -36,9 +36,8 @@ class Survey:
         """Recompute a block, count what is wrong in it, and keep its worst elements."""
         found = compare(self.claim, block, of_block(self.claim, block))
         self.wrong += int((found.severity > 1).sum())
-        self.suspects = heapq.nlargest(
-            SUSPECTS, self.suspects + leaders(self.claim, self.claim.shape, block, found.severity, SUSPECTS)
-        )
+        worst = leaders(self.claim, self.claim.shape, block, found.severity, SUSPECTS)
+        self.suspects = heapq.nlargest(SUSPECTS, self.suspects + worst)
         return found
 
     def weigh(self, got: Array, expected: Array) -> None:
