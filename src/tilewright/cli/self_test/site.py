@@ -40,7 +40,7 @@ class _DeviceArray:
 class _DeviceArrays(Library):
     name = "self-test"
 
-    def signature(self, array: _DeviceArray) -> tuple[object, ...]:
+    def layout(self, array: _DeviceArray) -> tuple[object, ...]:
         return array.view, array.target
 
     def address(self, array: _DeviceArray) -> int:
