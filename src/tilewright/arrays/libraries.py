@@ -207,7 +207,7 @@ class Torch(Library):
         if loss := self.loss_in_reading(array):
             raise TypeError(f"{argument} {loss}")
         dtype, address = _element_type(array.dtype, argument), array.data_ptr()
-        device = Device(gpu_kind(self._torch), array.get_device()) if array.is_cuda else CPU
+        device = Device(gpu_kind(self._torch), array.device.index) if array.is_cuda else CPU
         dtype = dtype.conjugate if array.is_conj() else dtype
         view = View(dtype, tuple(array.shape), array.stride(), device, alignment_of(address))
         offset = array.storage_offset() * dtype.size
