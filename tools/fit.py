@@ -1,8 +1,8 @@
 """Refit the GPU model to surveys of a Hopper GPU, and report its loss on held-out shapes.
 
-    python tools/fit.py survey.jsonl [--ablate] [--without TERM] [--write]
+    python tools/fit.py [SURVEY...] [--ablate] [--without TERM] [--write]
 
-It needs the `tools` extra, and no GPU.
+It needs the `tools` extra, and no GPU. Unless surveys are named, it takes those in tools/surveys/.
 
 The loss is the time of the model's pick over the best time measured, as a geometric mean. Drawn problems are held out
 by cross-validation. The suite's problems are never fitted to: for them, the pick is set against the surveyed one.
@@ -32,6 +32,7 @@ from tilewright.targets import GPUS
 COLUMNS = ("persistent", "one_wave", "sliced", "tiled", "energy")
 TERMS = [field.name for field in fields(cost.Rates)]
 SHIPPED = np.array([astuple(getattr(cost, name.upper())) for name in COLUMNS])  # a table of rates, by column and term
+SURVEYS = sorted(Path(__file__).with_name("surveys").glob("*.jsonl"))
 _ESSENTIAL = ("math", "memory", "launch", "norm", "step_norm")
 _CHIP, _FOLDS, _WORTHWHILE = GPUS["sm_90"], 4, 1.01
 _SHARED_WEIGHT = 0.3  # of the error that all the trials of a problem share, which cannot change the pick
@@ -208,7 +209,7 @@ def _show(title: str, **columns: dict[str, float]) -> None:
 
 
 def main(
-    surveys: list[Path],
+    surveys: list[Path] = typer.Argument(SURVEYS, show_default=False),  # noqa: B008
     dropped: list[str] = typer.Option([], "--without", help="A term to leave out; may be repeated."),  # noqa: B008
     ablate: bool = typer.Option(False, help="Show each term's gain, and leave out those under 1%. It takes minutes."),
     write: bool = typer.Option(False, help="Write the new rates to kernels/gpu/rates.csv."),

@@ -4,7 +4,7 @@ A step along K takes as long as the slowest of the tensor cores, shared memory, 
 takes as long as the slowest of its mainloop, L2, memory and its stores, plus its launch and its split-K fix-up.
 Limits that lie close together also slow each other, so "slowest" is a p-norm.
 
-The rates are fitted to an H100 (tools/fit.py). Other chips use them with their own clocks, SMs and bandwidths.
+The rates are fitted to an H200 (tools/fit.py). Other chips use them with their own clocks, SMs and bandwidths.
 """
 
 import csv
@@ -13,7 +13,7 @@ from math import ceil
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.integers import ceil_div, round_up
+from tilewright.integers import ceil_div
 from tilewright.kernels.gpu.epilogue import COOPERATIVE_LOADS, loads_at_once
 from tilewright.kernels.gpu.scheduler import Grid
 from tilewright.problem import Gemm
@@ -37,10 +37,8 @@ class Step(NamedTuple):
     conversions: float = 0  # in instructions for each warp
     promotions: float = 0
     # The tensor cores idle during a lone warpgroup's other work, unless a second workgroup feeds them.
-    is_lone: bool = False
     lone_promotions: float = 0
     lone_fragments: float = 0  # in lines
-    is_long: bool = False  # as steps of f64 and of split f32 are
 
 
 class Work(NamedTuple):
@@ -60,8 +58,6 @@ class Work(NamedTuple):
     stores_hidden: float  # the tiles whose stores overlap another's mainloop
     cluster: bool
     working: float = 1  # the share of the consumers that have sums to compute
-    starved: int = 0  # the workgroups of a tile that waits for L2, as small ones do outside large clusters
-    imbalance: float = 0  # the further workgroups, as a share, that would give each TPC as many
     starts_early: bool = False  # whether it leaves room for the next kernel's prologue
     staged_lines: float = 0  # of sums that pass through shared memory
     # Split-K reads partial sums, in so many round trips: from its cluster's shared memory, and then from L2. There
@@ -70,7 +66,6 @@ class Work(NamedTuple):
     dsmem_trips: int = 0
     fix_up_lines: float = 0
     fix_up_trips: int = 0
-    cooperative_lines: float = 0
     cooperative_trips: int = 0
 
 
@@ -81,11 +76,9 @@ class Rates:
     # A step
     step: float = 0
     math: float = 0
-    long_step_math: float = 0  # added to `math`
     copy_instruction: float = 0
     conversion: float = 0
     promotion: float = 0
-    lone_step: float = 0
     lone_promotion: float = 0
     lone_fragment: float = 0
     shared_line: float = 0
@@ -94,27 +87,17 @@ class Rates:
     outside_line: float = 0
     latency: float = 0
     step_norm: float = 0
-    # The mainloop, and the shares by which it slows down
-    tile: float = 0
-    contention: float = 0  # when all SMs are busy
-    long_step_contention: float = 0  # added to that
-    multicast: float = 0  # in a cluster, unless under ping-pong
-    starvation: float = 0
+    multicast: float = 0  # the share by which steps slow down in a cluster, unless under ping-pong
     # Memory's time over that at the chip's bandwidth, and what is added to that ratio
     memory: float = 0
-    reread: float = 0  # as lines go to both partitions of L2
-    cluster_reread: float = 0
-    split_k_reread: float = 0  # as cluster split-K spreads a line's readers over all GPCs
+    cluster_reread: float = 0  # as lines go to both partitions of L2
     idle_sms: float = 0  # as too few reads are in flight
-    imbalance: float = 0
     # The rest of a kernel
     l2_line: float = 0
     merged_line: float = 0
     store_line: float = 0
     norm: float = 0
     launch: float = 0
-    wave: float = 0
-    cluster: float = 0
     early_start: float = 0
     staged_line: float = 0
     dsmem_line: float = 0
@@ -123,9 +106,7 @@ class Rates:
     fix_up_line: float = 0
     fix_up_trip: float = 0
     cooperative: float = 0
-    cooperative_line: float = 0
     cooperative_trip: float = 0
-    static_power: float = 0  # as a share of the limit
 
 
 def _column(name: str) -> Rates:
@@ -145,10 +126,6 @@ def _slowest(norm: float, first: float, second: float, third: float = 0, fourth:
     return slowest
 
 
-def _math_cycles(step: Step, rates: Rates) -> float:
-    return step.math_cycles * (rates.math + step.is_long * rates.long_step_math)
-
-
 def _load_cycles(step: Step, rates: Rates) -> float:
     inside = step.loaded_lines * rates.loaded_line + step.requested_lines * rates.requested_line
     return inside + step.outside_lines * rates.outside_line
@@ -156,31 +133,20 @@ def _load_cycles(step: Step, rates: Rates) -> float:
 
 def _step_cycles(work: Work, rates: Rates) -> float:
     step, alone = work.step, work.waves / work.tiles  # the share of the time without a second workgroup
-    idling = (
-        step.is_lone * rates.lone_step
-        + step.lone_promotions * rates.lone_promotion
-        + step.lone_fragments * rates.lone_fragment
-    )
+    idling = step.lone_promotions * rates.lone_promotion + step.lone_fragments * rates.lone_fragment
     issuing = (
         step.copy_instructions * rates.copy_instruction
         + step.conversions * rates.conversion
         + step.promotions * rates.promotion
     )
-    math = rates.step + _math_cycles(step, rates) + issuing + idling * alone
+    math = rates.step + step.math_cycles * rates.math + issuing + idling * alone
     latency = rates.latency / work.steps_in_flight * alone
     return _slowest(rates.step_norm, math, step.shared_lines * rates.shared_line, _load_cycles(step, rates), latency)
 
 
-def _mainloop_cycles(work: Work, rates: Rates) -> float:
-    contention = (rates.contention + work.step.is_long * rates.long_step_contention) * work.sms_used
-    multicast = rates.multicast * work.cluster * (work.stores_hidden == 0)
-    return work.tiles * (work.steps * _step_cycles(work, rates) + rates.tile) * (1 + contention + multicast)
-
-
 def _memory_cycles(work: Work, rates: Rates, chip: Gpu) -> float:
-    rereading = rates.reread + work.cluster * rates.cluster_reread + (work.dsmem_trips > 0) * rates.split_k_reread
-    unused = (1 - work.sms_used) * rates.idle_sms + work.imbalance * rates.imbalance
-    return work.memory_bytes / chip.bandwidth * chip.clock * (rates.memory + work.reread * rereading + unused)
+    waste = work.reread * work.cluster * rates.cluster_reread + (1 - work.sms_used) * rates.idle_sms
+    return work.memory_bytes / chip.bandwidth * chip.clock * (rates.memory + waste)
 
 
 def _split_k_cycles(work: Work, rates: Rates) -> float:
@@ -192,7 +158,6 @@ def _split_k_cycles(work: Work, rates: Rates) -> float:
         + work.fix_up_lines * rates.fix_up_line
         + work.fix_up_trips * rates.fix_up_trip
         + (work.cooperative_trips > 0) * rates.cooperative
-        + work.cooperative_lines * rates.cooperative_line
         + work.cooperative_trips * rates.cooperative_trip
     )
 
@@ -200,12 +165,12 @@ def _split_k_cycles(work: Work, rates: Rates) -> float:
 def seconds(work: Work, rates: Rates, chip: Gpu) -> float:
     """Of a launch in a short burst. It has no branches, so that a fit can pass arrays for the counts."""
     store = work.store_lines * rates.store_line
-    mainloop = _mainloop_cycles(work, rates) + (work.tiles - work.stores_hidden - 1) * store
+    step = _step_cycles(work, rates) * (1 + rates.multicast * work.cluster * (work.stores_hidden == 0))
+    mainloop = work.tiles * work.steps * step + (work.tiles - work.stores_hidden - 1) * store
     l2 = work.l2_lines * rates.l2_line + work.merged_lines * rates.merged_line
     body = _slowest(rates.norm, mainloop, l2, _memory_cycles(work, rates, chip), work.stores_hidden * store)
-    start = rates.launch + work.cluster * rates.cluster + work.starts_early * rates.early_start
-    end = (work.waves - 1) * rates.wave + store + _split_k_cycles(work, rates)
-    return (start + body * (1 + work.starved * rates.starvation) + end) / chip.clock
+    start = rates.launch + work.starts_early * rates.early_start
+    return (start + body + store + _split_k_cycles(work, rates)) / chip.clock
 
 
 def sustained(burst: float, work: Work, chip: Gpu, energy: Rates = ENERGY) -> float:
@@ -214,10 +179,10 @@ def sustained(burst: float, work: Work, chip: Gpu, energy: Rates = ENERGY) -> fl
     There the clock falls until time follows energy, so sums that are computed twice cost, and idle SMs hardly do.
     """
     step, steps = work.step, work.tiles * work.sms_used * work.steps
-    math = (_math_cycles(step, energy) + step.shared_lines * energy.shared_line) * work.working
+    math = (step.math_cycles * energy.math + step.shared_lines * energy.shared_line) * work.working
     memory = work.memory_bytes / chip.bandwidth * energy.memory
     dynamic = steps * (math + _load_cycles(step, energy)) / chip.clock + memory
-    return _slowest(energy.norm, burst, dynamic + burst * energy.static_power)
+    return _slowest(energy.norm, burst, dynamic)
 
 
 def reread(problem: Gemm, rows: float, columns: float) -> float:
@@ -239,7 +204,7 @@ def grid_work(grid: Grid, step: Step, steps_in_flight: float, threads: int, resi
     turns = ceil_div(rows * grid.tile[1] * dtype.size, 16 * threads * grid.cluster_splits * runs)
     cooperative_turns = ceil_div(rows * grid.tile[1] * dtype.size, 16 * threads * grid.splits)
     l2_lines = grid.groups * grid.steps * step.requested_lines / chip.sms
-    last_adds, tpcs = grid.global_splits > 1 and not grid.is_cooperative, ceil_div(chip.sms, 2)
+    last_adds = grid.global_splits > 1 and not grid.is_cooperative
     return Work(
         step,
         grid.steps,
@@ -253,7 +218,6 @@ def grid_work(grid: Grid, step: Step, steps_in_flight: float, threads: int, resi
         sms_used=min(grid.groups / chip.sms, 1),
         store_lines=my_lines * 128 / threads * problem.epilogue_weight * (1 + (grid.global_splits > 1)),
         stores_hidden=tiles - waves,
-        imbalance=(round_up(grid.groups, tpcs) / grid.groups - 1) * (grid.groups > tpcs),
         staged_lines=grid.tile[0] * grid.tile[1] * dtype.size / LINE_BYTES,
         cluster=cluster > 1,
         starts_early=2 * tiles <= resident,
@@ -261,6 +225,5 @@ def grid_work(grid: Grid, step: Step, steps_in_flight: float, threads: int, resi
         dsmem_trips=waves * turns * ceil_div(grid.cluster_splits, slices) * (grid.cluster_splits > 1),
         fix_up_lines=my_lines * grid.global_splits * last_adds,
         fix_up_trips=turns * ceil_div(grid.global_splits, splits_at_once) * last_adds,
-        cooperative_lines=my_lines * grid.groups / chip.sms * grid.is_cooperative,
         cooperative_trips=cooperative_turns * ceil_div(grid.global_splits, COOPERATIVE_LOADS) * grid.is_cooperative,
     )

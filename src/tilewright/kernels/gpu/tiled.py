@@ -203,7 +203,6 @@ def _fit(instance: Tiled, form: Form, chip: Gpu) -> _Fitted | str:
             requested_lines=0,
             copy_instructions=waves * sum(copies),
             conversions=converting,
-            is_long=atom.splits or mma.accumulator.size == 8,
         ),
         steps_in_flight=stages - 1 if all(direct) else 1,
         resident=max(min(chip.shared_bytes // shared, chip.registers // (threads * registers)), 1),

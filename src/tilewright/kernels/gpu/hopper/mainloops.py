@@ -71,7 +71,7 @@ class Mainloop(ABC):
         read = chunks * lines * width + (2 * left.outer if policy.splits_late else chunks * lines * WGMMA_M)
         idle = policy.promotes * chunks * (1 + width / 256 + 2 * policy.splits_late)
         cycles = products * policy.size / 2 / WGMMA_RATE
-        step = step._replace(math_cycles=cycles, shared_lines=read, is_lone=is_lone, is_long=policy.splits)
+        step = step._replace(math_cycles=cycles, shared_lines=read)
         return step._replace(lone_promotions=idle) if is_lone else step._replace(promotions=idle)
 
     def _chunk(self, columns: int) -> int:
@@ -211,7 +211,7 @@ class F64Mainloop(Mainloop):
     def _cost(self, left: TmaLoader, right: TmaLoader, step: cost.Step, *, is_lone: bool) -> cost.Step:
         read = (left.bytes + left.outer // self.rows * WARPS * right.bytes) / cost.LINE_BYTES
         cycles = left.outer * right.outer * self.policy.depth / HOPPER_F64.rate
-        return step._replace(math_cycles=cycles, shared_lines=read, lone_fragments=read * is_lone, is_long=True)
+        return step._replace(math_cycles=cycles, shared_lines=read, lone_fragments=read * is_lone)
 
     def run(self, pipeline: Pipeline, tile: Tile, row: Value | int, issued: Issued = lambda: None) -> Blocks:
         k, (left, right), columns = pipeline.k, pipeline.loaders, range(0, self.columns, HOPPER_F64.n)

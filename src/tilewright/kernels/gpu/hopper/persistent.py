@@ -185,7 +185,6 @@ class Persistent(HopperInstance):
             store_lines=store.effort(problem, rows, columns) * (cost.ALONE if self.pingpong else 1),
             stores_hidden=(grid.waves - 1) * self.pingpong,
             cluster=grid.size > 1,
-            starved=grid.size * grid.starves(chip),
         )
         rates = cost.ONE_WAVE if grid.waves == 1 else cost.PERSISTENT
         return cost.sustained(cost.seconds(work, rates, chip), work, chip)
