@@ -168,7 +168,7 @@ class WarpEpilogue(ABC):
             for index, fragments in enumerate(blocks)
             for start in starts
         ]
-        if not rolled:
+        if not rolled or len(lines) == 2:  # of which ptxas would take the second move for a write to sums in flight
             yield from lines
             return
         held = [k.variable(fragment) for fragment in lines[0][0]]
