@@ -29,7 +29,7 @@ from tilewright.kernels.gpu import cost
 from tilewright.planning.ranking import compile_cost_penalty
 from tilewright.targets import GPUS
 
-COLUMNS = ("persistent", "one_wave", "sliced", "tiled", "energy")
+COLUMNS = ("persistent", "one_wave", "sliced", "tiled", "direct", "energy")
 TERMS = [field.name for field in fields(cost.Rates)]
 SHIPPED = np.array([astuple(getattr(cost, name.upper())) for name in COLUMNS])  # a table of rates, by column and term
 SURVEYS = sorted(Path(__file__).with_name("surveys").glob("*.jsonl"))
@@ -123,7 +123,8 @@ class Contests:
         return np.add.reduceat(values * weights, self.starts) / np.add.reduceat(weights, self.starts)
 
     def _of_column(self, column: int, rates: tuple[float, ...], energy: tuple[float, ...]) -> np.ndarray:
-        work, is_limited = self._works[column], self._is_sustained[self._members[column]] & (COLUMNS[column] != "tiled")
+        work, counts_energy = self._works[column], COLUMNS[column] not in ("tiled", "direct")
+        is_limited = self._is_sustained[self._members[column]] & counts_energy
         burst = cost.seconds(work, cost.Rates(*rates), _CHIP)
         return np.where(is_limited, cost.sustained(burst, work, _CHIP, cost.Rates(*energy)), burst)
 

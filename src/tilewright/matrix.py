@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
-from tilewright.arrays.dtypes import DType
+from tilewright.arrays.dtypes import DType, i4, i8, nf4, u4, u8
 from tilewright.arrays.view import ALIGNMENT, View, contiguous_strides, span
-from tilewright.formats.format import Block
+from tilewright.formats.format import CHUNK, Block
 from tilewright.integers import ceil_div, round_up
 from tilewright.symbolic import gcd
 
@@ -24,11 +25,15 @@ class Access:
     scale: Access | None = None
     indirect: bool = False
     is_dual: bool = False
+    zero: Access | None = None
+    field: DType | None = None
+    is_prepacked: bool = False
 
     @property
     def transposed(self) -> Access:
         turned = replace(self, row_stride=self.column_stride, column_stride=self.row_stride, block=self.block[::-1])
-        return replace(turned, row_major=not self.row_major, scale=self.scale and self.scale.transposed)
+        scale, zero = (each and each.transposed for each in (self.scale, self.zero))
+        return replace(turned, row_major=not self.row_major, scale=scale, zero=zero)
 
     @property
     def unaligned(self) -> Access:
@@ -37,7 +42,33 @@ class Access:
     @property
     def is_encoded(self) -> bool:
         """Whether a value takes more than one element's conversion to read."""
-        return self.scale is not None or self.block != (1, 1)
+        return self.scale is not None or self.block != (1, 1) or self.needs_decoder
+
+    @property
+    def is_interleaved(self) -> bool:
+        """Whether its codes lie in the order of `formats.format.interleaved_place`."""
+        return self.is_prepacked and self.dtype.is_packed
+
+    @property
+    def needs_decoder(self) -> bool:
+        """Whether its codes mean nothing to a matrix unit, even once they are widened."""
+        return self.dtype in (i4, u4, nf4, u8) or self.zero is not None or self.is_interleaved
+
+    @property
+    def qparams(self) -> tuple[Access, ...]:
+        return tuple(each for each in (self.scale, self.zero) if each)
+
+    @property
+    def qparam_types(self) -> tuple[DType | None, DType | None]:
+        """Of one scale, and of one zero point."""
+        scale, zero = (each.field or each.dtype if each else None for each in (self.scale, self.zero))
+        return scale, zero
+
+    @property
+    def field_block(self) -> Block:
+        """The values that one scale or zero point serves, of which an element may hold several."""
+        count = self.dtype.size // (self.field or self.dtype).size
+        return max(self.block[0] // count, 1), max(self.block[1] // count, 1)
 
 
 @dataclass(frozen=True)
@@ -55,9 +86,12 @@ class Matrix:
     alignment: int = ALIGNMENT
     offset: int = 0
     block: Block = (1, 1)  # the values that one element serves: a packed pair, or all that share a scale
-    scale: Matrix | None = None  # of the same shape; the values are the elements times it
+    scale: Matrix | None = None  # of the same shape; the values are the elements, less `zero`, times it
     indirect: bool = False
     dual: str | None = None  # in a dual product, the slot of a second matrix that lies just like it
+    zero: Matrix | None = None
+    field: DType | None = None  # if each element holds several scales or zero points of this type, the first lowest
+    is_prepacked: bool = False  # for a GPU, which then may round its values to the other factor's type
 
     @classmethod
     def of(cls, slot: str, view: View) -> Matrix:
@@ -70,12 +104,20 @@ class Matrix:
         return cls(slot, dtype, shape, contiguous_strides((*shape[:-1], pitch)), offset=offset)
 
     @property
+    def qparams(self) -> tuple[Matrix, ...]:
+        """Its quantisation parameters: scales and zero points."""
+        return tuple(each for each in (self.scale, self.zero) if each)
+
+    def with_qparams(self, change: Callable[[Matrix], Matrix]) -> Matrix:
+        if not (self.scale or self.zero):
+            return self
+        return replace(self, scale=self.scale and change(self.scale), zero=self.zero and change(self.zero))
+
+    @property
     def transposed(self) -> Matrix:
         (*batch, rows, columns), (*steps, row_stride, column_stride) = self.shape, self.strides
         shape, strides = (*batch, columns, rows), (*steps, column_stride, row_stride)
-        return replace(
-            self, shape=shape, strides=strides, block=self.block[::-1], scale=self.scale and self.scale.transposed
-        )
+        return replace(self, shape=shape, strides=strides, block=self.block[::-1]).with_qparams(lambda x: x.transposed)
 
     def with_axis(self, axis: int) -> Matrix:
         """With a new dimension of size one."""
@@ -94,12 +136,16 @@ class Matrix:
 
     def emptied(self, axis: int) -> Matrix:
         """With no length along one axis, so that nothing of it is read: neither scales nor addresses."""
-        return Matrix(self.slot, self.dtype.plain, self.shape, self.strides).part(axis, 0, 0)
+        dtype = i8 if self.dtype.plain is u8 else self.dtype.plain
+        return Matrix(self.slot, dtype, self.shape, self.strides).part(axis, 0, 0)
 
     @property
     def both(self) -> tuple[Matrix, ...]:
         """Those of a dual factor, each as a matrix of its own; or just this."""
-        return (self,) if self.dual is None else (replace(self, dual=None), replace(self, slot=self.dual, dual=None))
+        if self.dual is None:
+            return (self,)
+        first, second = replace(self, dual=None), replace(self, slot=self.dual, dual=None)
+        return first.with_qparams(lambda x: x.both[0]), second.with_qparams(lambda x: x.both[1])
 
     @property
     def row_major(self) -> bool:
@@ -114,7 +160,10 @@ class Matrix:
     @property
     def elements(self) -> tuple[int, ...]:
         """The shape of what is in memory."""
-        return (*self.shape[:-2], *map(ceil_div, self.shape[-2:], self.block))
+        sizes = self.shape[-2:]
+        if self.is_prepacked:  # whose lines are padded to whole chunks
+            sizes = tuple(map(round_up, sizes, (CHUNK if side > 1 else 1 for side in self.block)))
+        return (*self.shape[:-2], *map(ceil_div, sizes, self.block))
 
     @cached_property
     def line_alignment(self) -> int:
@@ -138,7 +187,7 @@ class Matrix:
     def distinct_bytes(self) -> int:
         """The size of its elements, counting those that a zero stride repeats once."""
         count = prod(size for size, stride in zip(self.elements, self.strides, strict=True) if stride)
-        return count * self.dtype.size * len(self.both) + (self.scale.distinct_bytes if self.scale else 0)
+        return count * self.dtype.size * len(self.both) + sum(each.distinct_bytes for each in self.qparams)
 
     @cached_property
     def access(self) -> Access:
@@ -146,9 +195,10 @@ class Matrix:
         size, lines = self.dtype.size, self.by_lines
         run_bytes = gcd(self.line_alignment, lines.elements[-1] * size) if self.line_alignment else size
         vector = 1 if run_bytes < max(size, 4) else max((ALIGNMENT if run_bytes == ALIGNMENT else 4) // size, 1)
-        scale = lines.scale.broadcast_access if lines.scale else None
+        scale, zero = (each.qparam_access if each else None for each in (lines.scale, lines.zero))
         step, is_dual = 1 if self.line_alignment else None, self.dual is not None
-        access = Access(self.dtype, None, step, True, vector, lines.block, scale, self.indirect, is_dual)
+        encoding = zero, None, self.is_prepacked
+        access = Access(self.dtype, None, step, True, vector, lines.block, scale, self.indirect, is_dual, *encoding)
         return access if self.row_major else access.transposed
 
     @property
@@ -157,6 +207,15 @@ class Matrix:
         row_stride, column_stride = self.strides[-2:]
         known = (0 if row_stride == 0 else None, column_stride if column_stride in (0, 1) else None)
         return Access(self.dtype, *known, row_major=True, block=self.block, indirect=self.indirect)
+
+    @property
+    def qparam_access(self) -> Access:
+        """Its `vector` says whether its columns are contiguous and aligned, as those of prepacked weights are."""
+        access, batch = replace(self.broadcast_access, field=self.field), self.strides[:-2]
+        steps = (self.alignment, *(stride * self.dtype.size for stride in (*batch, self.strides[-1])))
+        if self.strides[-2] == 1 and gcd(*steps) == ALIGNMENT and min(self.strides) >= 0 and self.strides[-1]:
+            return replace(access, row_stride=1, row_major=False, vector=ALIGNMENT // self.dtype.size)
+        return access
 
     def settled(self) -> Matrix:
         """Give dimensions of size one, whose strides are arbitrary, the strides that kernels like best."""

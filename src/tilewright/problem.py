@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
-from tilewright.arrays.dtypes import DType, accumulator_for, bf16, f32, f64, i32, promote
+from tilewright.arrays.dtypes import DType, accumulator_for, bf16, f16, f32, f64, i32, promote
+from tilewright.formats.format import is_exact
 from tilewright.graph.expression import Also, Expression, Gated, Input, Position, Product, Scalar
 from tilewright.matrix import Access, Matrix
 
@@ -34,7 +35,34 @@ class Form:
     @property
     def accumulator(self) -> DType:
         dtype = accumulator_for(self.a.dtype, self.b.dtype)
-        return f32 if dtype is i32 and self.is_scaled else dtype
+        return f32 if dtype is i32 and (self.a.is_encoded or self.b.is_encoded) else dtype
+
+    @cached_property
+    def decodes_to(self) -> tuple[DType | None, DType | None]:
+        """For a and for b: the type of its whole values, where a GPU works those out before it multiplies."""
+        return self._decodes_to(self.a, self.b), self._decodes_to(self.b, self.a)
+
+    def _decodes_to(self, codes: Access, other: Access) -> DType | None:
+        """The other factor's 16 bits serve where they hold the values, or where the format allows one rounding."""
+        if codes.dtype.size == 1 and other.dtype in (f16, bf16):
+            may_round = (codes.needs_decoder or codes.is_prepacked) and self.math != "ieee"
+            # Ahead of a tensor's scale, values could leave the range of f16.
+            stays_in_range = other.dtype is bf16 or not (self._scales_late and codes.scale)
+            if is_exact(codes.dtype, *codes.qparam_types, other.dtype) or (may_round and stays_in_range):
+                return other.dtype
+        return self.accumulator.part if codes.needs_decoder else None
+
+    @cached_property
+    def decoded(self) -> Form:
+        """As a GPU's matrix unit gets the factors."""
+
+        def plain(codes: Access, dtype: DType | None) -> Access:
+            if dtype is None or not codes.is_encoded:
+                return codes
+            return Access(dtype, codes.row_stride, codes.column_stride, codes.row_major, is_dual=codes.is_dual)
+
+        a, b = map(plain, (self.a, self.b), self.decodes_to)
+        return replace(self, a=a, b=b)
 
     @property
     def types(self) -> tuple[DType, DType, str]:
@@ -57,9 +85,12 @@ class Form:
     @property
     def may_overflow_unscaled(self) -> bool:
         """Whether sums that have yet to be scaled can leave the range of f32, as the other factor has all of it."""
-        scaled_late = any(isinstance(node, Product) and node.scales for node in self.epilogue.walk())
         is_wide = any(each.dtype in (bf16, f32) for each in (self.a, self.b))
-        return (scaled_late and self.is_scaled) or (is_wide and (scaled_late or self.is_scaled))
+        return (self._scales_late and self.is_scaled) or (is_wide and (self._scales_late or self.is_scaled))
+
+    @property
+    def _scales_late(self) -> bool:
+        return any(isinstance(node, Product) and node.scales for node in self.epilogue.walk())
 
     @property
     def products(self) -> int:
@@ -213,23 +244,23 @@ class Gemm:
 
     def _rows_from_batch(self) -> Gemm:
         """Where one b serves matrices of a that follow each other, they are one taller matrix."""
-        count, stacked = self.batch_shape[-1], _with_scales((self.a, self.out, *self.inputs))
+        count, stacked = self.batch_shape[-1], _with_qparams((self.a, self.out, *self.inputs))
         follows = self.m == 1 or all(each.strides[-3] == self.m * each.strides[-2] for each in stacked)
-        is_shared = all(each.strides[-3] == 0 for each in _with_scales((self.b,)))
+        is_shared = all(each.strides[-3] == 0 for each in _with_qparams((self.b,)))
         if count == 1 or not (follows and is_shared) or self.is_indirect or any(each.block[0] > 1 for each in stacked):
             return self
 
         def fold(matrix: Matrix, rows: int, axis: int) -> Matrix:
             shape, strides = matrix.shape[:-3] or (1,), matrix.strides[:-3] or (0,)
             shape, strides = (*shape, rows, matrix.shape[-1]), (*strides, matrix.strides[axis], matrix.strides[-1])
-            return replace(matrix, shape=shape, strides=strides, scale=matrix.scale and fold(matrix.scale, rows, axis))
+            return replace(matrix, shape=shape, strides=strides).with_qparams(lambda each: fold(each, rows, axis))
 
         a, *rest = (fold(each, count * self.m, -3 if self.m == 1 else -2) for each in (self.a, self.out, *self.inputs))
         return self._on(a, fold(self.b, self.k, -2), *rest)
 
 
-def _with_scales(matrices: tuple[Matrix, ...]) -> tuple[Matrix, ...]:
-    return (*matrices, *(each.scale for each in matrices if each.scale))
+def _with_qparams(matrices: tuple[Matrix, ...]) -> tuple[Matrix, ...]:
+    return (*matrices, *(qparam for each in matrices for qparam in each.qparams))
 
 
 def merge_batch(matrices: tuple[Matrix, ...]) -> list[Matrix]:
@@ -239,7 +270,7 @@ def merge_batch(matrices: tuple[Matrix, ...]) -> list[Matrix]:
     for axis, size in enumerate(matrices[0].shape[:-2]):
         if size == 1:
             continue
-        if axes and all(each.strides[axes[-1]] == size * each.strides[axis] for each in _with_scales(matrices)):
+        if axes and all(each.strides[axes[-1]] == size * each.strides[axis] for each in _with_qparams(matrices)):
             sizes[-1], axes[-1] = sizes[-1] * size, axis
         else:
             sizes.append(size)
@@ -247,9 +278,7 @@ def merge_batch(matrices: tuple[Matrix, ...]) -> list[Matrix]:
 
     def merged(matrix: Matrix) -> Matrix:
         shape, strides = sizes or [1], [matrix.strides[axis] for axis in axes] or [0]
-        scale = matrix.scale and merged(matrix.scale)
-        return replace(
-            matrix, shape=(*shape, *matrix.shape[-2:]), strides=(*strides, *matrix.strides[-2:]), scale=scale
-        )
+        joined = replace(matrix, shape=(*shape, *matrix.shape[-2:]), strides=(*strides, *matrix.strides[-2:]))
+        return joined.with_qparams(merged)
 
     return list(map(merged, matrices))

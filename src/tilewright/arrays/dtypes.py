@@ -67,8 +67,13 @@ class DType:
 
     @property
     def plain(self) -> DType:
-        """The type of one value, however it is stored."""
-        return e2m1 if self is e2m1x2 else self.conjugate if self.conjugated else self
+        """The type of one value or code, however it is stored."""
+        return _PLAIN.get(self, self)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether a byte holds two neighbouring codes, the first in its low four bits."""
+        return self in PACKED_TYPES
 
     @property
     def exponent_bias(self) -> int:
@@ -92,7 +97,7 @@ class DType:
     def numpy(self) -> np.dtype[Any]:
         if self.is_narrow and self is not f16:
             _teach_numpy_narrow_types()
-        return np.dtype(np.uint8 if self is e2m1x2 else self.long_name)
+        return np.dtype(np.uint8 if self.is_packed else self.long_name)
 
 
 @cache
@@ -117,7 +122,10 @@ e5m2fnuz = DType("e5m2fnuz", "float8_e5m2fnuz", "float", 8, 5, 2, "fnuz")
 e2m3 = DType("e2m3", "float6_e2m3fn", "float", 8, 2, 3, "none")
 e3m2 = DType("e3m2", "float6_e3m2fn", "float", 8, 3, 2, "none")
 e2m1 = DType("e2m1", "float4_e2m1fn", "float", 8, 2, 1, "none")
-e2m1x2 = DType("e2m1x2", "float4_e2m1fn_x2", "uint", 8)  # two neighbours, the first in the low four bits
+e2m1x2 = DType("e2m1x2", "float4_e2m1fn_x2", "uint", 8)
+i4 = DType("i4", "int4_x2", "uint", 8)  # in two's complement
+u4 = DType("u4", "uint4_x2", "uint", 8)
+nf4 = DType("nf4", "normal_float4_x2", "uint", 8)  # places in a table
 e8m0 = DType("e8m0", "float8_e8m0fnu", "float", 8, 8, 0, "fn")  # a power of two, with neither a sign nor a zero
 i8 = DType("i8", "int8", "int", 8)
 i16 = DType("i16", "int16", "int", 16)
@@ -131,12 +139,14 @@ boolean = DType("bool", "bool", "bool", 1)
 bool8 = DType("bool8", "bool", "uint", 8)  # a truth value as arrays hold it
 
 _CONJUGATES = {c64: conj_c64, conj_c64: c64, c128: conj_c128, conj_c128: c128}
+_PLAIN = {conj_c64: c64, conj_c128: c128, e2m1x2: e2m1, i4: i8, u4: u8, nf4: u8}
 
+PACKED_TYPES = (e2m1x2, i4, u4, nf4)
 BYTE_TYPES = (i8, e4m3, e5m2, e4m3fnuz, e5m2fnuz, e2m3, e3m2, e2m1)
 FACTOR_TYPES = (f16, bf16, f32, f64, c64, c128, *BYTE_TYPES)
 RESULT_TYPES = (*FACTOR_TYPES, i32)
 ELEMENT_TYPES = (*RESULT_TYPES, bool8, u8, i16, u16, u32, i64, u64)  # that element-wise work takes
-ARRAY_TYPES = (*ELEMENT_TYPES, e2m1x2, e8m0)  # also packed codes and scales
+ARRAY_TYPES = (*ELEMENT_TYPES, *PACKED_TYPES, e8m0)  # also packed codes and scales
 
 _BY_NAME = {name: dtype for dtype in ARRAY_TYPES for name in (dtype.name, dtype.long_name)}
 _BY_NAME |= {"e4m3fn": e4m3, "fp8": e4m3, "fp6": e2m3, "fp4": e2m1}

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.arrays import dlpack
-from tilewright.arrays.dtypes import ARRAY_TYPES, DType, as_dtype, e2m1x2, i8, u8
+from tilewright.arrays.dtypes import ARRAY_TYPES, DType, as_dtype, i8, u8
 from tilewright.arrays.in_flight import InFlight
 from tilewright.arrays.view import CPU, GPU_KINDS, Device, View, alignment_of
 
@@ -66,7 +66,7 @@ class Library(ABC):
 
     def holds(self, dtype: DType, like: Any) -> bool:
         """Whether it has arrays of a narrow type, with a byte for each element."""
-        return dtype is not e2m1x2
+        return not dtype.is_packed
 
     def loss_in_reading(self, array: Any) -> str | None:
         """What the library is following through an array, and would lose if we took only its values."""
@@ -223,7 +223,7 @@ class Torch(Library):
         return partial(torch.empty, *view.shape or [()], dtype=_named_in(torch, view.dtype), device=like.device)
 
     def holds(self, dtype: DType, like: Any) -> bool:
-        return dtype is not e2m1x2 and hasattr(self._torch, dtype.long_name)
+        return not dtype.is_packed and hasattr(self._torch, dtype.long_name)
 
     def regular_copy(self, array: Any) -> Any:
         return array.clone().resolve_neg()
@@ -285,7 +285,7 @@ class CuPy(Library):
 
     def holds(self, dtype: DType, like: Any) -> bool:
         try:
-            return dtype is not e2m1x2 and self._cupy.empty(0, dtype.numpy).dtype == dtype.numpy
+            return not dtype.is_packed and self._cupy.empty(0, dtype.numpy).dtype == dtype.numpy
         except (TypeError, ValueError):  # which of ml_dtypes' types it takes depends on its version
             return False
 

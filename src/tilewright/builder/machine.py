@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, NoReturn
 from llvmlite import ir
 
 from tilewright.arrays.dtypes import DType, f16, f32
-from tilewright.builder.fragments import MatrixInstruction
+from tilewright.builder.fragments import VECTOR_BYTES, MatrixInstruction
 from tilewright.builder.memory import Pointer, Space
 from tilewright.builder.values import KernelTypeError, Value, llvm_type
 
@@ -30,6 +30,8 @@ class Machine(ABC):
     has_async_copy = False
     has_block_loads = False
     has_checks = False  # whether `expect` does anything
+    has_early_starts = False  # whether `await_earlier_kernels` does
+    pair_types: tuple[DType, ...] = ()  # for which arithmetic on pairs is one instruction
     max_cluster = 1
 
     @abstractmethod
@@ -78,6 +80,22 @@ class Machine(ABC):
         """The value, computed here and not moved down to its use, where its inputs would hold registers."""
         return value
 
+    def held(self, place: Pointer) -> Pointer:
+        """For a whole wave: an address that stays in registers, and is not worked out anew in each turn of a loop."""
+        return place
+
+    def mask_and_flip(self, word: Value, mask: int, flip: int) -> Value:
+        """`word & mask ^ flip`, as one instruction where there is one."""
+        return word & mask ^ flip
+
+    def load_vector(self, place: Pointer, where: Value) -> Value:
+        """16 aligned bytes of global memory, or zeros where the condition fails."""
+        return place.load(VECTOR_BYTES // place.dtype.size, align=VECTOR_BYTES, where=where)
+
+    def load_once(self, place: Pointer, where: Value) -> Value:
+        """Like `load_vector`, for what no one reads again, and the caches need not keep."""
+        return self.load_vector(place, where)
+
     def atomic_add(self, pointer: Pointer, value: Value) -> Value:
         return value.like(value.k.ir.atomic_rmw("add", pointer.ir, value.ir, "acq_rel"))
 
@@ -92,6 +110,9 @@ class Machine(ABC):
     def prefetch_to_l2(self, place: Pointer) -> None:  # noqa: B027
         """Start bringing what lies around an address into the cache that all workgroups share."""
 
+    def prefetch_bytes(self, place: Pointer, size: Value) -> None:  # noqa: B027
+        """Like `prefetch_to_l2`, for so many pieces of 16 aligned bytes as fill the size."""
+
     def await_earlier_kernels(self, k: Builder) -> None:  # noqa: B027
         """Where a kernel may start before the one ahead of it has ended, wait for that one's results."""
 
@@ -100,10 +121,10 @@ class Machine(ABC):
         self.refuse("lanes that exchange values")
 
     def read_lane(self, word: Value, lane: Value) -> Value:
-        """The 32-bit word of another lane of the wave, which each lane names for itself."""
+        """The 32-bit word of another lane of the wave, which each lane names for itself, modulo the wave's size."""
         k, found = word.k, word
         for flip in range(1, self.wave_size):
-            found = k.select(k.lane ^ lane == flip, self.exchange(word, flip), found)
+            found = k.select((k.lane ^ lane) & self.wave_size - 1 == flip, self.exchange(word, flip), found)
         return found
 
     def any_lane(self, condition: Value) -> Value:

@@ -19,6 +19,8 @@ class QuantizedArray:
     data: Any
     scale: Any
     format: Format
+    zero: Any
+    tensor_scale: Any
 
     def __init__(self, data: Any, scale: Any, block: Any = None, *, dtype: Any = None, packed_axis: int = -1) -> None:
         if isinstance(scale, np.generic):  # as NumPy's reductions give it
@@ -36,13 +38,13 @@ class QuantizedArray:
         scale_dtype = as_dtype(scale.dtype, "scale", SCALE_TYPES)
         format = Format(named, e8m0 if scale_dtype is u8 else scale_dtype, as_block(block), packing)
         scale = _shaped(scale, unpacked_shape(tuple(data.shape), packing), format)
-        vars(self).update(data=data, scale=scale, format=format)
+        vars(self).update(data=data, scale=scale, format=format, zero=None, tensor_scale=None)
 
     @classmethod
-    def unchecked(cls, data: Any, scale: Any, format: Format) -> Self:
+    def unchecked(cls, data: Any, scale: Any, format: Format, zero: Any = None, tensor_scale: Any = None) -> Self:
         """From parts that are known to fit: checking them costs more than a launch."""
         made = cls.__new__(cls)
-        vars(made).update(data=data, scale=scale, format=format)
+        vars(made).update(data=data, scale=scale, format=format, zero=zero, tensor_scale=tensor_scale)
         return made
 
     @property
@@ -61,16 +63,15 @@ class QuantizedArray:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the values, which for packed data is not the data's."""
-        return unpacked_shape(tuple(self.data.shape), self.format.packing)
+        return self.format.values_shape(tuple(self.data.shape))
 
     @property
     def T(self) -> Self:  # noqa: N802
         """The last two axes swapped, without a copy."""
         if len(self.data.shape) < 2:
             return self
-        dtype, scale_dtype, block, packing = self.format
-        format = Format(dtype, scale_dtype, block and block[::-1], packing[::-1])
-        return self.unchecked(swapped(self.data), self.scale if block is None else swapped(self.scale), format)
+        scale, zero = (x if x is None or self.block is None else swapped(x) for x in (self.scale, self.zero))
+        return self.unchecked(swapped(self.data), scale, self.format.transposed, zero, self.tensor_scale)
 
     def __repr__(self) -> str:
         scales = self.format.scale_dtype

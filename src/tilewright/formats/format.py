@@ -3,15 +3,43 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
-from tilewright.arrays.dtypes import DType, bf16, e4m3, e8m0, f16, f32, f64, u8
+from tilewright.arrays.dtypes import DType, bf16, e2m1, e4m3, e8m0, f16, f32, f64, i8, nf4, u8
 from tilewright.arrays.view import View
 from tilewright.integers import ceil_div
 
 Block: TypeAlias = tuple[int, int]  # rows and columns; WHOLE stands for all of them
 WHOLE = -1
 SCALE_TYPES = (f32, e8m0, f16, bf16, f64, e4m3, u8)
+ZERO_TYPES = (u8, i8, f16, bf16, f32, f64)
+CHUNK = 32  # packed codes in 16 bytes
+SLAB = 64  # a prepacked row's scales for so many codes lie side by side
+
+# The levels of QLoRA's NormalFloat (Dettmers et al., 2023), which are evenly spaced quantiles of a normal distribution
+NF4_LEVELS = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+    *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+
+_Number = TypeVar("_Number", bound=Any)
+
+
+def interleaved_place(code: _Number) -> _Number:
+    """Which nibble of a prepacked row holds a code.
+
+    Word q of a chunk holds codes 2q, 2q + 8, 2q + 16 and 2q + 24 in its low half, and the code after each in its high
+    half. Those are what lane q of a quad gives to two of NVIDIA's instructions, and one mask takes out a pair.
+    """
+    return cast(_Number, code & -CHUNK | (code & 7) << 2 | code >> 3 & 3)
+
+
+def is_exact(codes: DType, scale: DType | None, zero: DType | None, dtype: DType) -> bool:
+    """Whether f16 or bf16 holds every value of a format."""
+    if codes is nf4 or zero is not None:
+        return False
+    return scale is None or (codes.plain is e2m1 and (scale is e4m3 or (scale, dtype) == (e8m0, bf16)))
 
 
 class Format(NamedTuple):
@@ -21,6 +49,28 @@ class Format(NamedTuple):
     scale_dtype: DType
     block: Block | None  # None if one scale serves the whole array
     packing: Block  # the values in one element of the data
+    zero_dtype: DType | None = None
+    # Prepacked for a GPU, 4-bit codes are interleaved and their rows padded. Small blocks share elements of `scale`.
+    is_prepacked: bool = False
+    padding: int = 0
+
+    @property
+    def transposed(self) -> Format:
+        return self._replace(block=self.block and self.block[::-1], packing=self.packing[::-1])
+
+    def values_shape(self, data: tuple[int, ...]) -> tuple[int, ...]:
+        """Given the shape of the data."""
+        sides = zip(data[-2:], self.packing[-len(data) :], strict=True)
+        return (*data[:-2], *(size * 2 - self.padding if side == 2 else size for size, side in sides))
+
+    def fields(self, qparam: DType) -> Block:
+        """How many scales or zero points of this type an element of their array holds, down and across."""
+        if not (self.is_prepacked and self.dtype.is_packed and self.block):
+            return 1, 1
+        along = self.packing.index(2)
+        shares = self.block[along] in (16, 32) and self.block[1 - along] == 1
+        count = max(min(SLAB // self.block[along], 4 // qparam.size), 1) if shares else 1
+        return (1, count) if along else (count, 1)
 
     @property
     def scale_block(self) -> Block:
@@ -28,19 +78,24 @@ class Format(NamedTuple):
         rows, columns = (1 if side == WHOLE else side for side in self.block or (1, 1))
         return rows, columns
 
-    def fits(self, shape: tuple[int, ...], given: tuple[int, ...]) -> bool:
+    def fits(self, shape: tuple[int, ...], given: tuple[int, ...], fields: Block = (1, 1)) -> bool:
         """Whether values of that shape can have scales of the `given` one, whose batch axes may broadcast."""
         wanted = scale_shape(shape, self.block)
+        wanted = (*wanted[:-2], *map(ceil_div, wanted[-2:], fields))
         sizes = zip(given[::-1], wanted[::-1], strict=False)
         return len(given) <= len(wanted) and given[-2:] == wanted[-2:] and all(n in (1, full) for n, full in sizes)
 
-    def check(self, data: View, scale: View, argument: str) -> None:
+    def check(self, data: View, scale: View, zero: View | None, argument: str) -> None:
         """The parts fitted when they were put together, but an array's shape and type can be changed in place."""
-        has_its_types = (
-            data.dtype in (self.dtype, u8) and (e8m0 if scale.dtype is u8 else scale.dtype) is self.scale_dtype
-        )
-        if not (has_its_types and data.shape and self.fits(unpacked_shape(data.shape, self.packing), scale.shape)):
-            raise ValueError(f"the scale of {argument} no longer fits its data: make a new tw.Quantized")
+        for name, view, dtype in (("scale", scale, self.scale_dtype), ("zero", zero, self.zero_dtype)):
+            if view is None or dtype is None:
+                continue
+            fields = self.fields(dtype)
+            is_raw = view.dtype is u8 if fields == (1, 1) else view.dtype.is_integer
+            has_its_type = view.dtype.size == dtype.size * max(fields) and (is_raw or view.dtype is dtype)
+            has_data = data.shape and data.dtype in (self.dtype, u8)
+            if not (has_its_type and has_data and self.fits(self.values_shape(data.shape), view.shape, fields)):
+                raise ValueError(f"the {name} of {argument} no longer fits its data: make a new tw.Quantized")
 
 
 def as_block(block: Any) -> Block | None:

@@ -14,6 +14,7 @@ from tilewright.graph.lowering import lower
 from tilewright.kernels.leaves import Run, named_tensors, scalar, scalar_arguments
 from tilewright.kernels.scaling import scaled, summed_again
 from tilewright.kernels.tensor import Tensor, matrix_arguments
+from tilewright.matrix import Access
 from tilewright.problem import Form, Gemm
 from tilewright.targets.launch import Argument
 
@@ -44,16 +45,14 @@ def batch_coordinates(number: Value, rank: int) -> list[Value]:
 class Operands:
     """The sizes, matrices and epilogue of a product. Making one waits for device scalars and tables of addresses."""
 
-    def __init__(self, k: Builder, form: Form, *, scales_in_turn: bool = False) -> None:
-        """`scales_in_turn` is for a kernel that multiplies its sums by a's block scales first, however large."""
+    def __init__(self, k: Builder, form: Form, *, may_overflow: bool = False) -> None:
+        """`may_overflow` is for a kernel whose own way with block scales can leave the range of f32 too soon."""
         self.form, self.batch = form, list[Value]()
-        self.mends_overflow = form.may_overflow_unscaled or (scales_in_turn and bool(form.a.scale and form.b.scale))
+        self.mends_overflow = may_overflow or form.decoded.may_overflow_unscaled
         self.m, self.n, self.k = k.argument("m"), k.argument("n"), k.argument("k")
         self.a = Tensor.argument(k, "a", form.a, form.batch_rank)
         self.b = Tensor.argument(k, "b", form.b, form.batch_rank)
-        self.bs = [self.b] + [
-            replace(self.b, origin=k.pointer("b.dual", form.b.dtype)) for _ in range(form.products - 1)
-        ]
+        self.bs = [self.b, self.b.dual] if form.b.is_dual else [self.b]
         self.out = Tensor.argument(k, "out", form.out, form.batch_rank, writable=True)
         self._inputs = named_tensors(k, form.inputs, form.epilogue, form.batch_rank)
         scalars = [node for node in form.epilogue.walk() if isinstance(node, Scalar)]
@@ -74,6 +73,17 @@ class Operands:
         one.a, one.out, *one.bs = (tensor.matrix(one.batch) for tensor in (self.a, self.out, *self.bs))
         one.b, one._inputs = one.bs[0], {name: tensor.matrix(one.batch) for name, tensor in self._inputs.items()}
         return one
+
+    @property
+    def decoded(self) -> Operands:
+        """For a mainloop whose loaders have done what `Form.decoded` says."""
+
+        def seen(tensor: Tensor, access: Access) -> Tensor:
+            return tensor if access.is_encoded else replace(tensor, access=access, scale=None, zero=None)
+
+        plain, form = copy.copy(self), self.form.decoded
+        plain.a, plain.b = seen(self.a, form.a), seen(self.b, form.b)
+        return plain
 
     def ending_at(self, column: Value) -> Operands:
         """Without the columns from this one on, so that no result of the epilogue is written there."""

@@ -1,11 +1,11 @@
 """Scales that multiply sums. Applying them late is quick, but leaves values on the way that f32 may not hold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from itertools import repeat
 from operator import mul, or_
 
-from tilewright.arrays.dtypes import f64
+from tilewright.arrays.dtypes import f32, f64, u32
 from tilewright.builder import Value, Variable
 from tilewright.kernels.tensor import Tensor
 
@@ -17,32 +17,39 @@ def smaller_first(one: Value, other: Value) -> tuple[Value, Value]:
 
 
 def scaled(sums: Value, scales: Sequence[Value]) -> Value:
+    if len(scales) > 2 and sums.dtype is f32:  # as where a tensor's scale joins those of rows and columns
+        return reduce(mul, (each.to(f64) for each in scales), sums.to(f64)).to(f32)
     return reduce(mul, smaller_first(*scales) if len(scales) == 2 else scales, sums)
 
 
-def promote(
-    totals: Sequence[Variable[Value]], terms: Sequence[Value], of_rows: Value | None, of_columns: Sequence[Value] | None
-) -> None:
-    """Add fragments of sums to their totals, times the scales that their rows share and those of each one's columns."""
-    k = terms[0].k
-    if of_rows is None or of_columns is None:
-        for total, term, scale in zip(totals, terms, of_columns or repeat(of_rows), strict=False):
-            total.value = total.value + term if scale is None else k.fma(term, scale, total.value)
-        return
+class Promotion:
+    """It adds fragments of sums to their totals, times the scales of their rows and those of each one's columns."""
 
-    def at_once() -> None:
-        for total, term, scale in zip(totals, terms, of_columns, strict=False):
-            total.value = k.fma(term, of_rows * scale, total.value)
+    def __init__(self, of_rows: Value | None, of_columns: Sequence[Value] | None) -> None:
+        self._of_rows, self._of_columns = of_rows, of_columns
+        if of_rows is not None and of_columns is not None:
+            self._products = [of_rows * each for each in of_columns]
+            # The product of two scales is a normal number if both lie between 2^-63 and 2^63.
+            distinct = {id(each): each for each in (of_rows, *of_columns)}.values()
+            exponents = (scale.bitcast(u32) << 1 for each in distinct for scale in each)
+            self._is_extreme = reduce(or_, (each - (64 << 24) >= 126 << 24 for each in exponents))
 
-    def in_turn() -> None:
-        for total, term, scale in zip(totals, terms, of_columns, strict=False):
-            first, second = smaller_first(of_rows, scale)
-            total.value = k.fma(term * first, second, total.value)
+    def add(self, totals: Sequence[Variable[Value]], terms: Sequence[Value]) -> None:
+        k, of_rows, of_columns = terms[0].k, self._of_rows, self._of_columns
 
-    # The product of two scales is a normal number if both lie between 2^-63 and 2^63.
-    distinct = {id(each): each for each in (of_rows, *of_columns)}.values()
-    is_extreme = ((abs(scale) < 2.0**-63) | (abs(scale) > 2.0**63) for each in distinct for scale in each)
-    k.branch(reduce(or_, is_extreme), in_turn, at_once)
+        def add(terms: Iterable[Value], factors: Iterable[Value | None]) -> None:
+            for total, term, factor in zip(totals, terms, factors, strict=False):
+                total.value = total.value + term if factor is None else k.fma(term, factor, total.value)
+
+        if of_rows is None or of_columns is None:
+            add(terms, of_columns or repeat(of_rows))
+            return
+        rarely, usually = k.fork(self._is_extreme)
+        with rarely:  # the scales take turns
+            firsts, seconds = zip(*(smaller_first(of_rows, each) for each in of_columns), strict=True)
+            add(map(mul, terms, firsts), seconds)
+        with usually:
+            add(terms, self._products)
 
 
 def summed_again(

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import and_
 
-from tilewright.arrays.dtypes import DType, e2m1x2, i32, i64
+from tilewright.arrays.dtypes import DType, f32, i32, i64, promote
 from tilewright.arrays.view import ALIGNMENT, span
 from tilewright.builder import Builder, Pointer, Value
-from tilewright.builder.conversions import unpack
+from tilewright.formats.decoding import code_values, field_of
+from tilewright.formats.format import interleaved_place
 from tilewright.matrix import Access, Matrix
 from tilewright.targets.launch import Address, Argument, Table
 
@@ -41,6 +42,7 @@ def matrix_arguments(name: str, matrix: Matrix) -> dict[str, Argument]:
         **{f"{name}.batch{axis}": stride for axis, stride in enumerate(batch)},
         **({f"{name}.dual": address_of(matrix.both[1])} if matrix.dual else {}),
         **(matrix_arguments(f"{name}.scale", matrix.scale) if matrix.scale else {}),
+        **(matrix_arguments(f"{name}.zero", matrix.zero) if matrix.zero else {}),
     }
 
 
@@ -54,6 +56,7 @@ class Tensor:
     column_stride: Index
     batch_strides: tuple[Value, ...] = ()
     scale: Tensor | None = None
+    zero: Tensor | None = None
     corner: tuple[Index, Index] = (0, 0)  # how far it starts past `origin`, along axes that come in blocks
 
     @classmethod
@@ -65,19 +68,46 @@ class Tensor:
             k.argument(f"{name}.column", i64) if access.column_stride is None else access.column_stride,
             tuple(k.argument(f"{name}.batch{axis}", i64) for axis in range(batch_rank)),
             cls.argument(k, f"{name}.scale", access.scale, batch_rank) if access.scale else None,
+            cls.argument(k, f"{name}.zero", access.zero, batch_rank) if access.zero else None,
         )
 
     @property
+    def qparams(self) -> tuple[Tensor, ...]:
+        return tuple(each for each in (self.scale, self.zero) if each)
+
+    def _with_qparams(self, change: Callable[[Tensor], Tensor]) -> Tensor:
+        return replace(self, scale=self.scale and change(self.scale), zero=self.zero and change(self.zero))
+
+    @property
+    def dual(self) -> Tensor:
+        """The second matrix of a dual factor."""
+        origin = self.origin.k.pointer(f"{self.origin.name}.dual", self.access.dtype)
+        return replace(self, origin=origin)._with_qparams(lambda each: each.dual)
+
+    def held(self) -> Tensor:
+        """With its addresses as `Machine.held` has them."""
+        return replace(self, origin=self.origin.k.machine.held(self.origin))._with_qparams(Tensor.held)
+
+    @staticmethod
+    def chosen(among: Sequence[Tensor], number: Value) -> Tensor:
+        """One of one or two that differ only in where they lie."""
+        first, second = among[0], among[-1]
+        if first is second:
+            return first
+        qparams = [Tensor.chosen(pair, number) for pair in zip(first.qparams, second.qparams, strict=True)]
+        origin = replace(first.origin, ir=number.k.ir.select((number == 0).ir, first.origin.ir, second.origin.ir))
+        return replace(first, origin=origin, scale=first.scale and qparams[0], zero=first.zero and qparams[-1])
+
+    @property
     def transposed(self) -> Tensor:
-        strides, scale = (self.column_stride, self.row_stride), self.scale and self.scale.transposed
-        return Tensor(self.origin, self.access.transposed, *strides, self.batch_strides, scale, self.corner[::-1])
+        turned = replace(self, row_stride=self.column_stride, column_stride=self.row_stride, corner=self.corner[::-1])
+        return replace(turned, access=self.access.transposed)._with_qparams(lambda each: each.transposed)
 
     @property
     def elements(self) -> Tensor:
         """What is in memory from its first element on, neither unpacked nor scaled."""
-        return Tensor(
-            self.at(0, 0), replace(self.access, block=(1, 1), scale=None), self.row_stride, self.column_stride
-        )
+        access = replace(self.access, block=(1, 1), scale=None, zero=None)
+        return Tensor(self.at(0, 0), access, self.row_stride, self.column_stride)
 
     def matrix(self, batch: Sequence[Value]) -> Tensor:
         origin = self.origin.cast(i64) if self.access.indirect else self.origin
@@ -86,7 +116,7 @@ class Tensor:
         if self.access.indirect:
             address = origin.load() + origin.k.argument(f"{origin.name}.shift", i64)
             origin = origin.k.pointer_at(address, origin.name, self.access.dtype, writable=origin.writable)
-        return replace(self, origin=origin, scale=self.scale and self.scale.matrix(batch))
+        return replace(self, origin=origin)._with_qparams(lambda each: each.matrix(batch))
 
     def at(self, row: Index, column: Index) -> Pointer:
         """The element that holds a value."""
@@ -101,23 +131,47 @@ class Tensor:
             + (column if columns == 1 else 0) * self.column_stride
         )
         corner = (0 if rows == 1 else row + top, 0 if columns == 1 else column + left)
-        return replace(self, origin=origin, corner=corner, scale=self.scale and self.scale.starting_at(row, column))
+        return replace(self, origin=origin, corner=corner)._with_qparams(lambda each: each.starting_at(row, column))
 
     def read(self, row: Index, column: Index, width: int, dtype: DType, left: Value | None = None) -> Value:
         """The values of `width` neighbours in a row, as `dtype`. If only `left` of them exist, the others are zero.
 
         If the tensor is encoded, the run must start on a multiple of its width.
         """
-        k, codes = self.origin.k, self.starting_at(row, column)._elements(width, left)
-        if codes.dtype is e2m1x2:
-            rows_pair_up = self.access.block[0] == 2
-            first = k.index(row + self.corner[0] if rows_pair_up else column + self.corner[1] if width % 2 else 0)
-            codes = unpack(codes, (first.to(i32) + k.constant([0] if rows_pair_up else range(width), i32)) & 1)
-        return (
-            codes.to(dtype)
-            if self.scale is None
-            else codes.to(dtype) * self.scale.read(row, column, width, dtype, left)
-        )
+        values = self.starting_at(row, column).stored(width, left)
+        if not self.access.is_encoded:
+            return values.to(dtype)
+        wide = promote(dtype, f32) if self.scale or self.zero else dtype
+        values = code_values(values, wide)
+        if self.zero:
+            values -= self.zero.read(row, column, width, wide, left)
+        if self.scale:
+            values *= self.scale.read(row, column, width, wide, left)
+        if left is not None and self.access.needs_decoder:  # whose code 0 may stand for something else
+            k = values.k
+            values = k.select(k.constant(range(width), i32) < k.minimum(left, width).to(i32), values, 0)
+        return values.to(dtype)
+
+    def stored(self, width: int, left: Value | None = None) -> Value:
+        """The first `width` codes, scales or zero points of the first row, each taken out of the element that holds it.
+
+        A packed code comes in the low bits of its byte.
+        """
+        k, access = self.origin.k, self.access
+        if not (access.dtype.is_packed or access.field):
+            return self._elements(width, left)
+        along = int(access.block[1] > 1)
+        if access.is_interleaved and along and width > 1:
+            steps = range(width)
+            return k.vector([self.starting_at(0, i).stored(1, None if left is None else left - i) for i in steps])
+        first, whole = k.index(self.corner[along]), self
+        if access.is_interleaved:
+            first = interleaved_place(first)
+            whole = replace(self, corner=(self.corner[0], first) if along else (first, self.corner[1]))
+        side, share = access.block[along], access.field_block[along] if access.field else 1
+        within = k.constant(0, i32) if along and width % side == 0 else (first & side - 1).to(i32)
+        places = (within + k.constant(range(width) if along else [0], i32)) // share & side // share - 1
+        return field_of(whole._elements(width, left), places, access.field)
 
     def write(self, row: Index, column: Index, run: Value, left: Value | None = None) -> None:
         """Store neighbours in a row, of which only `left` may exist: at once where that is allowed."""

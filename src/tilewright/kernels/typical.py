@@ -76,8 +76,8 @@ def typical(problem: Gemm, chip: Chip) -> Gemm:
         size = _CACHE_LINE if is_cpu else matrix.dtype.size  # a CPU's kernels take any alignment
         fars = *[_FAR] * len(batch), *((2 * _FAR, _FAR) if matrix.row_major else (_FAR, 2 * _FAR))
         strides = matrix.strides if is_tiny else map(_stride, matrix.strides, repeat(size), fars)
-        scale = matrix.scale and resized(matrix.scale, *sides)
-        return replace(matrix, shape=(*batch, *sides), strides=(*map(concrete, strides),), scale=scale, offset=0)
+        alike = replace(matrix, shape=(*batch, *sides), strides=(*map(concrete, strides),), offset=0)
+        return alike.with_qparams(lambda each: resized(each, *sides))
 
     inputs = tuple(resized(each, m, n) for each in problem.inputs)
     new = replace(problem, a=resized(a, m, k), b=resized(b, k, n), out=resized(problem.out, m, n), inputs=inputs)

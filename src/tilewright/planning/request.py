@@ -41,6 +41,21 @@ class Scaling(NamedTuple):
 
     scale: View
     format: Format
+    zero: View | None = None
+    tensor_scale: View | None = None
+
+    def applied(self, codes: Matrix) -> Matrix:
+        """For the matrix of the codes, which has the shape of the values."""
+        format = self.format
+
+        def qparam(name: str, view: View, dtype: DType) -> Matrix:
+            matrix, fields = Matrix.of(f"{codes.slot}.{name}", view).broadcast(codes.shape), format.fields(dtype)
+            block = format.scale_block[0] * fields[0], format.scale_block[1] * fields[1]
+            return replace(matrix, block=block, **{"dtype" if fields == (1, 1) else "field": dtype})  # type: ignore[arg-type]
+
+        scale = qparam("scale", self.scale, format.scale_dtype)
+        zero = qparam("zero", self.zero, format.zero_dtype) if self.zero and format.zero_dtype else None
+        return replace(codes, block=format.packing, scale=scale, zero=zero, is_prepacked=format.is_prepacked)
 
 
 def scaled_sum(terms: Iterable[tuple[str, View | Number, Expression]]) -> Expression:
@@ -158,6 +173,8 @@ class Request:
             if factor.scale and _can_wait(factor.scale, depth_axis):
                 scales.append(replace(factor.scale, shape=shape, block=(1, 1)))
                 factor = replace(factor, scale=None)
+            if scaling and scaling.tensor_scale:
+                scales.append(Matrix.of(f"{slot}.tensor_scale", scaling.tensor_scale).broadcast(shape))
             factors.append(factor)
         return factors[0], factors[1], tuple(scales)
 
@@ -172,10 +189,7 @@ class Request:
     def _factor(self, slot: str, view: View, scaling: Scaling | None) -> Matrix:
         factor = Matrix.of(slot, view) if len(view.shape) > 1 else Matrix.of(slot, view).with_axis(0)
         factor = factor.broadcast((*self._batch, *factor.shape[-2:]))
-        if scaling is not None:
-            format, scale = scaling.format, Matrix.of(f"{slot}.scale", scaling.scale)
-            scale = replace(scale.broadcast(factor.shape), dtype=format.scale_dtype, block=format.scale_block)
-            factor = replace(factor, block=format.packing, scale=scale)
+        factor = scaling.applied(factor) if scaling else factor
         return factor.transposed if slot == "b" and len(view.shape) == 1 else factor
 
     def like_result(self, slot: str, view: View) -> Matrix:
@@ -202,7 +216,7 @@ def _widest_in(dtype: DType) -> Number:
 
 def _can_wait(scale: Matrix, depth_axis: int) -> bool:
     """Whether a scale is the same all along K and has no blocks across it, so that the epilogue can apply it."""
-    return scale.strides[depth_axis] == 0 and scale.block[-3 - depth_axis] == 1
+    return scale.strides[depth_axis] == 0 and scale.block[-3 - depth_axis] == 1 and scale.field is None
 
 
 def broadcast_shape(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -54,9 +54,10 @@ def _describe(problem: Gemm) -> dict[str, object]:
 
 
 def _spelt(matrix: Matrix) -> str:
-    """A type, with the blocks of its scales as in 'e4m3/1x128', and a '*' if it comes by a table of addresses."""
+    """A type, with the blocks of its scales as in 'e4m3/1x128', and a mark for each way in which it is unusual."""
     blocks = "/{}x{}".format(*matrix.scale.block) if matrix.scale else ""
-    return matrix.dtype.name.removeprefix("conj_") + blocks + "*" * matrix.indirect
+    marks = "*" * matrix.indirect + "+zero" * bool(matrix.zero) + "+prepacked" * matrix.is_prepacked
+    return matrix.dtype.name.removeprefix("conj_") + blocks + marks
 
 
 def _key(entry: dict[str, Any]) -> str:

@@ -103,7 +103,7 @@ class _Dequantizing(_Recoding):
     def __init__(self, views: Any, formats: Any, target: Any, dtype: Any) -> None:
         super().__init__(views, formats, target)
         (data, scale), format = views.values(), formats["data"]
-        format.check(data, scale, "this array")
+        format.check(data, scale, None, "this array")
         shape = unpacked_shape(data.shape, format.packing)
         out = self.along_rows(_matrix("out", self.result("out", as_dtype(dtype, "dtype", _PLAIN_TYPES), shape)))
         self.schedule = dequantizing(self.along_rows(_codes(data, scale, format)), out, self.target.chip)

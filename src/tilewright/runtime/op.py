@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import Any, ClassVar
 
 from tilewright.arrays.view import View
-from tilewright.formats.format import Format, unpacked_shape
+from tilewright.formats.format import Format
 from tilewright.integers import round_up
 from tilewright.matrix import Matrix
 from tilewright.planning.request import Scaling
@@ -59,9 +59,10 @@ class Op(ABC):
         stored, format = self.views[name], self.formats.get(name)
         if format is None:
             return stored, None
-        format.check(stored, scale := self.views[f"{name}.scale"], name)
-        values = replace(stored, dtype=format.dtype, shape=unpacked_shape(stored.shape, format.packing))
-        return values, Scaling(scale, format)
+        scale, zero = self.views[f"{name}.scale"], self.views.get(f"{name}.zero")
+        format.check(stored, scale, zero, name)
+        values = replace(stored, dtype=format.dtype, shape=format.values_shape(stored.shape))
+        return values, Scaling(scale, format, zero, self.views.get(f"{name}.tensor_scale"))
 
     @property
     def slots(self) -> Sequence[str]:
@@ -119,8 +120,8 @@ class GemmOp(Op):
         problem, out, hazards = self.plan.asked, self.plan.asked.out, list[Hazard]()
         if out.slot in self.results or self.plan.problem is None or out.indirect:
             return hazards
-        for read in (problem.a, problem.b, problem.a.scale, problem.b.scale, *problem.inputs):
-            if read and 0 not in read.shape and not read.indirect:
+        for read in (problem.a, problem.b, *problem.a.qparams, *problem.b.qparams, *problem.inputs):
+            if 0 not in read.shape and not read.indirect:
                 in_step = read.slot == IN_PLACE_SLOT and (read.strides, read.dtype) == (out.strides, out.dtype)
                 hazards.append(Hazard.between(read.slot, read.span, out.slot, out.span, in_step=in_step))
         return hazards

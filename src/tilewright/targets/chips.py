@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
 
-from tilewright.arrays.dtypes import DType
+from tilewright.arrays.dtypes import DType, f16
 from tilewright.builder import MatrixInstruction
 from tilewright.targets.host.dot_products import DotInstruction
 
@@ -27,6 +27,7 @@ class Gpu:
     fma_rate: int  # plain f32 multiply-adds that an SM finishes in a cycle
     async_copy: bool = False
     block_loads: bool = False
+    pair_types: tuple[DType, ...] = (f16,)  # that it has arithmetic for, two to a register
     converts_fp8: bool = False
     splits_f32: bool = False  # whether six bf16 products beat one of f32, and keep subnormal pieces
     max_cluster: int = 1

@@ -79,7 +79,7 @@ class TensorMap:
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes, of all but the innermost dimension
     box: tuple[int, ...]  # what one copy moves
-    line_bytes: int  # that each of its lines takes in shared memory, which sets the swizzle
+    line_bytes: int  # that each of its lines takes in shared memory, which sets the swizzle; 0 for none
 
 
 Argument: TypeAlias = int | float | bytes | Slot | Address | TensorMap

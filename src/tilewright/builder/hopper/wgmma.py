@@ -135,6 +135,16 @@ class Accumulator:
         self._registers.issue(batch, width or self._width, add)
         self._groups = 1
 
+    def multiply_held(self, lefts: Sequence[Sequence[Value]], rights: Sequence[Descriptor], *, add: Value) -> None:
+        """Like `multiply`, given for each step along K this warp's fragment of each block, and the right tile."""
+        batch = [
+            Wgmma(block, fragment, right.operand(0, 0), is_first=turn == 0)
+            for turn, (fragments, right) in enumerate(zip(lefts, rights, strict=True))
+            for block, fragment in enumerate(fragments)
+        ]
+        self._registers.issue(batch, self._width, add)
+        self._groups = 1
+
     def multiply_narrowed(self, left: Descriptor, right: Descriptor, narrowing: Narrowing, *, add: Value) -> None:
         """Like `multiply`, for a width that it jumps to.
 

@@ -2,9 +2,9 @@
 
 from tilewright.arrays.dtypes import e4m3, e5m2
 from tilewright.builder.hopper import WGMMA_RATE
-from tilewright.kernels.gpu import tiled, tiny
+from tilewright.kernels.gpu import direct, tiled, tiny
 from tilewright.kernels.gpu.atom import MmaAtom, atom_for, split_atom
-from tilewright.kernels.gpu.hopper import persistent, sliced
+from tilewright.kernels.gpu.hopper import persistent, sliced, weights
 from tilewright.kernels.instance import Instance
 from tilewright.problem import Gemm
 from tilewright.targets.amd.chips import AmdGpu
@@ -13,13 +13,13 @@ from tilewright.targets.chips import Gpu
 
 def instances_for(chip: Gpu) -> tuple[Instance[Gpu], ...]:
     if isinstance(chip, AmdGpu):
-        return (*tiled.amd_instances(chip), *tiny.INSTANCES)
-    portable = (*tiled.INSTANCES, *tiny.INSTANCES)
-    return (*persistent.INSTANCES, *sliced.INSTANCES, *portable) if chip.hopper else portable
+        return (*tiled.amd_instances(chip), *tiny.INSTANCES, *direct.INSTANCES)
+    portable = (*tiled.INSTANCES, *tiny.INSTANCES, *direct.INSTANCES)
+    return (*persistent.INSTANCES, *sliced.INSTANCES, *weights.INSTANCES, *portable) if chip.hopper else portable
 
 
 def roofline(problem: Gemm, chip: Gpu) -> tuple[float, float]:
-    form = problem.form
+    form = problem.form.decoded
     atoms = (atom_for(form, chip), split_atom(form, chip))
     atom = min((each for each in atoms if isinstance(each, MmaAtom)), key=lambda each: each.cycles)
     cycles, dtype = atom.cycles, atom.instruction.operands[0]

@@ -36,9 +36,11 @@ class Step(NamedTuple):
     copy_instructions: float = 0  # for each warp, where threads do the loading
     conversions: float = 0  # in instructions for each warp
     promotions: float = 0
+    decoding: float = 0  # in instructions, of all its warps
     # The tensor cores idle during a lone warpgroup's other work, unless a second workgroup feeds them.
     lone_promotions: float = 0
     lone_fragments: float = 0  # in lines
+    lone_decoding: float = 0
 
 
 class Work(NamedTuple):
@@ -79,6 +81,8 @@ class Rates:
     copy_instruction: float = 0
     conversion: float = 0
     promotion: float = 0
+    decoding: float = 0
+    lone_decoding: float = 0
     lone_promotion: float = 0
     lone_fragment: float = 0
     shared_line: float = 0
@@ -115,7 +119,7 @@ def _column(name: str) -> Rates:
 
 
 # A persistent kernel with one wave has rates of its own, since neighbours then stay in step and their reads merge.
-PERSISTENT, ONE_WAVE, SLICED, TILED = map(_column, ("persistent", "one_wave", "sliced", "tiled"))
+PERSISTENT, ONE_WAVE, SLICED, TILED, DIRECT = map(_column, ("persistent", "one_wave", "sliced", "tiled", "direct"))
 ENERGY = _column("energy")  # what each count takes of Hopper's power, in cycles at its limit
 
 
@@ -139,7 +143,8 @@ def _step_cycles(work: Work, rates: Rates) -> float:
         + step.conversions * rates.conversion
         + step.promotions * rates.promotion
     )
-    math = rates.step + step.math_cycles * rates.math + issuing + idling * alone
+    decoding = step.decoding * rates.decoding + step.lone_decoding * rates.lone_decoding * alone
+    math = rates.step + ((step.math_cycles * rates.math + issuing + idling * alone) ** 2 + decoding**2) ** 0.5
     latency = rates.latency / work.steps_in_flight * alone
     return _slowest(rates.step_norm, math, step.shared_lines * rates.shared_line, _load_cycles(step, rates), latency)
 

@@ -63,7 +63,7 @@ class WaveMainloop:
 
     def __init__(self, tile: Tile, shape: tuple[int, int, int], waves: Place, atom: MmaAtom) -> None:
         """`shape` is the wave's, and `waves` of them lie along m and n in the tile."""
-        operands, corner = tile.operands, tile.corner
+        operands, corner = tile.operands.decoded, tile.corner
         self._k = k = operands.m.k
         self._atom, self._mma, self._dtype = atom, atom.instruction, atom.sums(operands.form)
         (rows, columns, self._depth), mma = shape, atom.instruction

@@ -10,6 +10,7 @@ from tilewright.builder import LaneLayout, MatrixInstruction, Value
 from tilewright.builder.fragments import VECTOR_BYTES
 from tilewright.builder.shared_matrix import SharedMatrix, SwizzledMatrix, best_pitch
 from tilewright.integers import ceil_div
+from tilewright.kernels.gpu.chunks import ChunkReader, chunk_length, comes_in_chunks
 from tilewright.kernels.gpu.tile import Tile
 from tilewright.kernels.tensor import Tensor
 from tilewright.matrix import Access
@@ -25,6 +26,7 @@ class OperandTile:
     outer: int
     depth: int
     block_loads: bool  # whether the chip has them
+    codes: Access | None = None  # what lies in memory, if it is decoded on the way
 
     @property
     def dtype(self) -> DType:
@@ -62,22 +64,33 @@ class OperandTile:
 
     @property
     def vector(self) -> int:
+        if self.codes:
+            return chunk_length(self.chunks) if self.chunks else min(4, self.length)
         return min(self.access.vector, self.length)
+
+    @property
+    def chunks(self) -> Access | None:
+        """The lines of its codes as rows, if they can be decoded a chunk at a time."""
+        lines = self.codes and (self.codes if self.codes.row_major else self.codes.transposed)
+        fits = lines and self.dtype.bits == 16 and comes_in_chunks(lines) and self.length % chunk_length(lines) == 0
+        return lines if fits else None
 
     def copies_each(self, threads: int) -> int:
         return ceil_div(self.lines * self.length, self.vector * threads)
 
     def goes_direct(self, has_async_copy: bool) -> bool:
         """Whether it can go to shared memory without passing through registers."""
-        return has_async_copy and self.vector * self.dtype.size >= 4
+        return has_async_copy and not self.codes and self.vector * self.dtype.size >= 4
 
 
 def operand_tiles(
     form: Form, mma: MatrixInstruction, tile: tuple[int, int, int], block_loads: bool
 ) -> tuple[OperandTile, OperandTile]:
-    m, n, k = tile
-    return OperandTile(form.a, mma.a, m, k, block_loads), OperandTile(
-        form.b.transposed, mma.b.transposed, n, k, block_loads
+    (m, n, k), decoded = tile, form.decoded
+    a, b = (None if codes == values else codes for codes, values in ((form.a, decoded.a), (form.b, decoded.b)))
+    return (
+        OperandTile(decoded.a, mma.a, m, k, block_loads, a),
+        OperandTile(decoded.b.transposed, mma.b.transposed, n, k, block_loads, b and b.transposed),
     )
 
 
@@ -146,6 +159,34 @@ class CopyLoader:
             target.at(line, position).pointer().store(run, align=tile.vector * tile.dtype.size)
 
 
+class DecodingLoader(CopyLoader):
+    """Codes are decoded in registers on their way to shared memory, so each only once for the whole workgroup."""
+
+    def _fetch(self, whole: Tensor, target: SharedMatrix, depth: Value, depth_left: Value) -> Callable[[], None]:
+        k, tile, source, extent = self._k, self._tile, whole.starting_at(0, depth), (self._outer_left, depth_left)
+        if not tile.access.row_major:
+            source, target, extent = source.transposed, target.transposed, extent[::-1]
+        reader, run = tile.chunks and ChunkReader(k, tile.chunks, tile.dtype), VECTOR_BYTES // tile.dtype.size
+        held = []
+        for first in range(0, tile.lines * tile.length, k.threads * tile.vector):
+            line, position = divmod(k.thread * tile.vector + first, tile.length)
+            left = k.select((line < tile.lines) & (line < extent[0]), extent[1] - position, 0)
+            if reader:
+                held.append((line, position, reader.load(source, line, position, left)))
+            else:
+                held.append((line, position, [source.read(line, position, tile.vector, tile.dtype, left)]))
+
+        def deposit() -> None:
+            for line, position, loaded in held:
+                values = k.vector(reader.values(loaded) if reader else loaded)
+                with k.when(line < tile.lines):
+                    for more in range(0, tile.vector, run):
+                        part = values[more : more + run]
+                        target.at(line, position).pointer(more).store(part, align=part.width * tile.dtype.size)
+
+        return deposit
+
+
 class Stage(NamedTuple):
     a: SharedMatrix
     b: SharedMatrix
@@ -157,12 +198,11 @@ class MultistagePipeline:
     def __init__(self, tile: Tile, tiles: tuple[OperandTile, OperandTile], stages: int) -> None:
         (a, b), operands, (row, column) = tiles, tile.operands, tile.corner
         self._k, self._tile, self._step, self._stages = row.k, tile, a.depth, stages
-        self._loaders = (
-            CopyLoader("a tiles", [operands.a.starting_at(row, 0)], operands.m - row, a, stages),
-            CopyLoader(
-                "b tiles", [x.transposed.starting_at(column, 0) for x in operands.bs], operands.n - column, b, stages
-            ),
-        )
+        of_a, of_b = [operands.a.starting_at(row, 0)], [x.transposed.starting_at(column, 0) for x in operands.bs]
+        self._loaders = [
+            (DecodingLoader if each.codes else CopyLoader)(f"{name} tiles", sources, left, each, stages)
+            for name, sources, left, each in (("a", of_a, operands.m - row, a), ("b", of_b, operands.n - column, b))
+        ]
         self._is_asynchronous = any(loader.is_direct for loader in self._loaders)
 
     def steps(self) -> Iterator[Stage]:

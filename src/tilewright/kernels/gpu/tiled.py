@@ -22,7 +22,7 @@ from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import KernelSpec, Schedule
 
 _MAX_REGISTERS, _SPARE_REGISTERS = 255, 64  # a lane's; the spare ones hold addresses and the epilogue
-_SPLITTING, _WIDENING = 5, 1.5  # instructions for each element that the matrix unit's own time does not hide
+_SPLITTING, _WIDENING, _DECODING = 5, 1.5, 3  # instructions for each element, beyond what the matrix unit hides
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ def tiled_gemm(k: Builder, form: Form, config: TiledConfig) -> None:
     """One workgroup sums one slice of one tile, streaming a and b through shared memory."""
     tile_m, tile_n, tile_k = config.tile
     scheduler = SplitKScheduler(k, (tile_m, tile_n // form.products), config.chiplets)
-    tile = scheduler.tile(Operands(k, form, scales_in_turn=True), tile_k)
+    is_scaled_in_turn = bool(form.decoded.a.scale and form.decoded.b.scale)  # by those of a first, however large
+    tile = scheduler.tile(Operands(k, form, may_overflow=is_scaled_in_turn), tile_k)
     k.machine.await_earlier_kernels(k)
     mainloop = (LaggingMainloop if config.lags else WaveMainloop)(tile, config.wave_tile, config.waves[:2], config.atom)
     with k.shared_scope():
@@ -144,8 +145,9 @@ class _Fitted:
 
 
 @lru_cache(4096)
-def _fit(instance: Tiled, form: Form, chip: Gpu) -> _Fitted | str:
+def _fit(instance: Tiled, stored: Form, chip: Gpu) -> _Fitted | str:
     """Derive the rest of the kernel's shape, or say why there is none."""
+    form = stored.decoded
     atom = (split_atom if instance.split else widened_atom if instance.widened else atom_for)(form, chip)
     if isinstance(atom, str):
         return atom
@@ -158,7 +160,7 @@ def _fit(instance: Tiled, form: Form, chip: Gpu) -> _Fitted | str:
     if rows % mma.m or columns % mma.n or depth % atom.depth:
         return f"a wave's {rows}x{columns}x{depth} part is not made of {mma.m}x{mma.n}x{atom.depth} products"
 
-    tiles = operand_tiles(form, mma, tile, chip.block_loads)
+    tiles = operand_tiles(stored, mma, tile, chip.block_loads)
     direct = [each.goes_direct(chip.async_copy) for each in tiles]
     copies = [each.copies_each(threads) for each in tiles]
     # Each copy keeps an address, and those that pass through registers keep their data as well.
@@ -192,6 +194,7 @@ def _fit(instance: Tiled, form: Form, chip: Gpu) -> _Fitted | str:
     fragment_bytes = waves * (rows + columns) * depth * operand.size * (1 if mma.on_matrix_unit else 3)
     widens = any(each.dtype.plain.part is not wanted for each, wanted in zip(tiles, mma.operands, strict=True))
     converting = waves * held * parts * depth // mma.k * (_SPLITTING if atom.splits else _WIDENING * widens)
+    converting += sum(each.outer * each.depth for each in tiles if each.codes) / chip.wave_size * _DECODING
     is_plain = not (atom.run or form.is_scaled or widens or operand.is_complex)
     lags = is_plain and all(direct) and sums >= _MAX_REGISTERS // 2
     return _Fitted(

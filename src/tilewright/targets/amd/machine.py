@@ -31,6 +31,7 @@ class AmdMachine(Machine):
 
     def __init__(self, chip: AmdGpu) -> None:
         self.name, self.chip, self.wave_size, self.shared_bytes = chip.name, chip, chip.wave_size, chip.shared_bytes
+        self.pair_types = chip.pair_types
 
     def declare(self, module: ir.Module, name: str) -> ir.Function:
         return entry.declare_body(module, name)
@@ -136,7 +137,7 @@ class AmdMachine(Machine):
 
     def read_lane(self, word: Value, lane: Value) -> Value:
         """It goes through LDS's crossbar, so lanes are named by addresses of words."""
-        return _intrinsic(word.k, "ds.bpermute", u32, lane * 4, word.bitcast(u32)).bitcast(word.dtype)
+        return _intrinsic(word.k, "ds.bpermute", u32, lane.bitcast(u32) * 4, word.bitcast(u32)).bitcast(word.dtype)
 
     def any_lane(self, condition: Value) -> Value:
         mask = u64 if self.wave_size == 64 else u32

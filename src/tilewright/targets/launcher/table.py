@@ -25,7 +25,7 @@ STREAMS = 16  # whose workspaces the launcher can find by itself
 FREE, LENT, WITHDRAWN = range(3)  # the states of a lease
 
 _ELEMENTS, _TF32 = {8: 0, 16: 1, 32: 2, 64: 4}, 11  # CUtensorMapDataType: unsigned integers by their bits
-_SWIZZLES = {32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle
 
 
 class Refusal(IntEnum):

@@ -51,6 +51,7 @@ _AMPERE = Gpu(
     fma_rate=64,
     async_copy=True,
     block_loads=True,
+    pair_types=(f16, bf16),
     splits_f32=True,
 )
 _CONSUMER = replace(_AMPERE, instructions=_instructions(256), splits_f32=False, shared_bytes=99 << 10, fma_rate=128)

@@ -11,6 +11,11 @@ from tilewright.targets.nvidia.wgmma import PtxAccumulator
 
 
 class HopperMachine(NvidiaMachine, Hopper):
+    has_early_starts = True
+
+    def prefetch_bytes(self, place: Pointer, size: Value) -> None:
+        ptx(place.k, "cp.async.bulk.prefetch.L2.global [$0], $1;", place, size)
+
     def await_earlier_kernels(self, k: Builder) -> None:
         ptx(k, "griddepcontrol.wait; griddepcontrol.launch_dependents;")
         k.starts_early = True

@@ -6,7 +6,7 @@ from typing import Literal
 
 from llvmlite import ir
 
-from tilewright.arrays.dtypes import DType, bf16, boolean, e4m3, e5m2, f16, f32, f64, i32, u16, u32
+from tilewright.arrays.dtypes import DType, bf16, boolean, e4m3, e5m2, f16, f32, f64, i32, i64, u16, u32
 from tilewright.builder import Builder, Machine, MatrixInstruction, Pointer, Space, Value
 from tilewright.builder.machine import Coordinate, PairOperation, widen_half
 from tilewright.targets.chips import Gpu
@@ -37,6 +37,7 @@ class NvidiaMachine(Machine):
     def __init__(self, chip: Gpu, ptx_version: int) -> None:
         self.name, self.chip, self.wave_size, self.shared_bytes = chip.name, chip, 32, chip.shared_bytes
         self.max_cluster, self._ptx_version = chip.max_cluster, ptx_version
+        self.pair_types = chip.pair_types
 
     def declare(self, module: ir.Module, name: str) -> ir.Function:
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.PointerType()]), name)
@@ -103,6 +104,24 @@ class NvidiaMachine(Machine):
 
     def pin(self, value: Value) -> Value:
         return value.k.vector(ptx(value.k, "", updates=list(value.parts))).bitcast(value.dtype)
+
+    def held(self, place: Pointer) -> Pointer:
+        """ptxas does not look behind a shuffle."""
+        k = place.k
+        words = Value(k, k.ir.ptrtoint(place.ir, ir.IntType(64)), i64).bitcast(u32)
+        address = k.vector([self.exchange(word, 0) for word in words]).bitcast(i64)
+        return replace(place, ir=k.ir.inttoptr(address.ir, place.ir.type))
+
+    def mask_and_flip(self, word: Value, mask: int, flip: int) -> Value:
+        """Left to itself ptxas takes two instructions, so as to write both constants into them."""
+        return ptx(word.k, f"lop3.b32 $0, $1, {mask}, {flip}, 0x6a;", word, results=[u32], pure=True)[0]
+
+    def load_vector(self, place: Pointer, where: Value, hints: str = "") -> Value:
+        k, text = place.k, f"@$4 ld.global{hints}.v4.b32 {operand_list(0, 4)}, [$5];"
+        return k.vector(ptx(k, text, where, place, updates=[k.constant(0, u32)] * 4)).bitcast(place.dtype)
+
+    def load_once(self, place: Pointer, where: Value) -> Value:
+        return self.load_vector(place, where, ".L1::no_allocate.L2::128B")
 
     def atomic_add(self, pointer: Pointer, value: Value) -> Value:
         text = f"atom.acq_rel.gpu.{pointer.space.value}.add.u{value.dtype.bits} $0, [$1], $2;"

@@ -37,7 +37,7 @@ class SimulatedMachine(Machine):
     def __init__(self, chip: Gpu) -> None:
         self.name, self.chip, self.wave_size, self.shared_bytes = (chip.name, chip, chip.wave_size, chip.shared_bytes)
         self.has_async_copy, self.has_block_loads = chip.async_copy, chip.block_loads
-        self.max_cluster = chip.max_cluster
+        self.max_cluster, self.pair_types, self.has_early_starts = chip.max_cluster, chip.pair_types, chip.hopper
 
     def declare(self, module: ir.Module, name: str) -> ir.Function:
         return ir.Function(module, ir.FunctionType(VOID, [ir.PointerType()]), name)

@@ -2,12 +2,13 @@
 
 from abc import abstractmethod
 from functools import lru_cache
+from typing import ClassVar
 
 from tilewright.kernels.gpu.hopper.maps import MAX_BATCH_RANK
 from tilewright.kernels.gpu.hopper.policy import MainloopPolicy, policy_for, policy_of
 from tilewright.kernels.gpu.hopper.repacking import Factors, Repacking
 from tilewright.kernels.instance import Instance
-from tilewright.problem import Gemm
+from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Schedule
 
@@ -22,6 +23,8 @@ def repacking_for(problem: Gemm, swapped: bool) -> Repacking:
 
 
 class HopperInstance(Instance[Gpu]):
+    decodes: ClassVar[bool] = False
+
     @property
     @abstractmethod
     def is_swapped(self) -> bool:
@@ -36,10 +39,15 @@ class HopperInstance(Instance[Gpu]):
     @abstractmethod
     def mapped_schedule(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> Schedule: ...
 
+    def policy(self, form: Form) -> MainloopPolicy:
+        return policy_of(form)
+
     def refusal(self, problem: Gemm, chip: Gpu) -> str | None:
         policy = policy_for(problem.form)
         if isinstance(policy, str):
             return policy
+        if policy.decodes != self.decodes:
+            return "it is for quantised weights by f16 or bf16" if self.decodes else "it does not decode weights"
         if problem.k == 0:
             return "there is nothing to multiply"
         if len(problem.batch_shape) > MAX_BATCH_RANK:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from typing import ClassVar
 
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.builder.fragments import VECTOR_BYTES, Place
@@ -13,10 +14,9 @@ from tilewright.builder.hopper import Descriptor, MappedTensor, SwizzledTile
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.gpu import cost
 from tilewright.kernels.gpu.hopper.maps import map_coordinates, tensor_map
-from tilewright.kernels.gpu.hopper.policy import MainloopPolicy, Staging, policy_of
+from tilewright.kernels.gpu.hopper.policy import MainloopPolicy, Staging
 from tilewright.kernels.gpu.hopper.repacking import Pieces
 from tilewright.kernels.gpu.tile import Tile
-from tilewright.problem import Form
 from tilewright.targets.launch import Argument
 
 _MOST_PANELS = 4  # whose corners the producer has registers for
@@ -33,6 +33,7 @@ class TmaLoader:
     policy: MainloopPolicy
     staging: Staging
     sharers: int = 1
+    grain: ClassVar[int] = 8  # that its tiles start on a multiple of
 
     @property
     def results(self) -> int:
@@ -47,12 +48,17 @@ class TmaLoader:
     @cached_property
     def tile(self) -> SwizzledTile:
         """Of each piece."""
-        return SwizzledTile(self.outer // self.fold, self.policy.depth * self.fold, self.k_major, self.staging.dtype)
+        return SwizzledTile(self.outer // self.fold, self.policy.slab * self.fold, self.k_major, self.staging.dtype)
+
+    @property
+    def _tiles(self) -> int:
+        """In a stage."""
+        return self.staging.pieces * self.policy.slabs
 
     @property
     def bytes(self) -> int:
         """Of a stage."""
-        return self.tile.elements * self.staging.dtype.size * self.staging.pieces
+        return self.tile.elements * self.staging.dtype.size * self._tiles
 
     # On the host
 
@@ -63,7 +69,7 @@ class TmaLoader:
     @property
     def _boxes(self) -> int:
         """That fill a stage."""
-        return self.staging.pieces * self.sharers * (1 if self.k_major else self.outer // self.tile.line)
+        return self._tiles * self.sharers * (1 if self.k_major else self.outer // self.tile.line)
 
     def _box(self, pieces: Pieces) -> Place:
         """The length and the number of its lines.
@@ -88,7 +94,7 @@ class TmaLoader:
         """The lines that a step loads, those of them that this workgroup requests, and those outside the operand."""
         tile = self.tile
         inside, share = min(pieces[0].shape[-2], tile.outer), tile.line * tile.dtype.size / cost.LINE_BYTES
-        lines = self.staging.pieces * (inside if self.k_major else ceil_div(inside, tile.line) * tile.depth)
+        lines = self._tiles * (inside if self.k_major else ceil_div(inside, tile.line) * tile.depth)
         touched = lines * (share if self.k_major else 1) * (1 + pieces[0].straddling * share)
         return touched, touched / self.sharers, (self._boxes * self._box(pieces)[1] - lines) / self.sharers
 
@@ -98,7 +104,7 @@ class TmaLoader:
         return [MappedTensor.argument(k, f"{self.name}.map{i}") for i in range(self.staging.pieces)]
 
     def pieces(self, stage: Pointer) -> list[Pointer]:
-        return [stage.cast(self.tile.dtype) + i * self.tile.elements for i in range(self.staging.pieces)]
+        return [stage.cast(self.tile.dtype) + i * self.tile.elements for i in range(self._tiles)]
 
     def load(self, targets: Sequence[Pointer], tile: Tile, step: Value, barrier: Pointer, *, once: bool) -> None:
         """Start copying this workgroup's part of each piece. Lines that are read only `once` leave L2 first."""
@@ -110,9 +116,10 @@ class TmaLoader:
             line = rank % self.sharers * k.argument(f"{self.name}.lines")
             everyone = k.index((1 << self.sharers) - 1) << (rank & -self.sharers)
         outer = tile.corner[self.factor] * (self.policy.parts // self.fold)
-        for offset, corner in self._places(outer, step * self.tile.depth, line):
-            for tensor, target in zip(self.maps(k), targets, strict=True):
-                tensor.load(target + offset, [*corner, *matrix], barrier, to=everyone, once=once)
+        for slab in range(self.policy.slabs):
+            for offset, corner in self._places(outer, (step * self.policy.slabs + slab) * self.tile.depth, line):
+                for tensor, target in zip(self.maps(k), targets[slab :: self.policy.slabs], strict=True):
+                    tensor.load(target + offset, [*corner, *matrix], barrier, to=everyone, once=once)
 
     def _places(self, outer: Value, depth: Value, line: Value) -> Iterator[tuple[Value, tuple[Value, Value]]]:
         """For each box from this line on: where it goes in its stage, and its corner in the tensor."""
@@ -126,11 +133,14 @@ class TmaLoader:
 
     # For a consumer
 
+    def prefetch(self, tile: Tile) -> None:
+        """Ask L2 for a slice, while the kernel before this one still runs."""
+
     def describing(self, first_stage: Pointer, pitch: Value, row: Value | int) -> Callable[[Value], list[Descriptor]]:
         """A function that tells wgmma of a stage's pieces, from `row` on."""
         tile = self.tile
         first, step = tile.describe(first_stage.cast(tile.dtype) + row * tile.depth), pitch // 16
-        return lambda stage: [first.nth(stage, step).at(i * tile.outer) for i in range(self.staging.pieces)]
+        return lambda stage: [first.nth(stage, step).at(i * tile.outer) for i in range(self._tiles)]
 
 
 @dataclass(frozen=True)
@@ -163,15 +173,3 @@ class DualLoader(TmaLoader):
     def load(self, targets: Sequence[Pointer], tile: Tile, step: Value, barrier: Pointer, *, once: bool) -> None:
         for index, half in enumerate(self._halves):
             half.load([each + index * half.tile.elements for each in targets], tile, step, barrier, once=once)
-
-
-def loaders_for(form: Form, outers: Place, sharers: Place = (1, 1), left: int = 0) -> tuple[TmaLoader, TmaLoader]:
-    """Those of a and b, in the order of wgmma's operands, of which number `left` is the first."""
-    policy = policy_of(form)
-    a, b = (
-        (DualLoader if x.is_dual else TmaLoader)(
-            "ab"[i], i, outers[i], policy.is_k_major(x), policy, policy.staging(i, i == left), sharers[i]
-        )
-        for i, x in enumerate((form.a, form.b.transposed))
-    )
-    return (b, a) if left else (a, b)

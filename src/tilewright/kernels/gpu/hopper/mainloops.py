@@ -17,7 +17,7 @@ from tilewright.kernels.gpu.hopper.policy import MainloopPolicy
 from tilewright.kernels.gpu.hopper.repacking import Pieces
 from tilewright.kernels.gpu.hopper.scales import BlockScales
 from tilewright.kernels.gpu.tile import Tile
-from tilewright.kernels.scaling import promote
+from tilewright.kernels.scaling import Promotion
 from tilewright.matrix import Access
 from tilewright.targets.nvidia.chips import HOPPER_F64
 
@@ -144,25 +144,27 @@ class PromotedMainloop(Mainloop):
         sums, starts = Accumulator(k, types, 1, width), range(0, self.columns, width)
         totals = {top: [k.variable(k.constant(0, f32, 4)) for _ in range(self.columns // 8)] for top in self._tops}
         lefts_of, rights_of = self._left_pieces(pipeline, row), pipeline.describing(1)
-        row_scales, column_scales = BlockScales(tile, a.factor, row + k.wave % WARPS * 16), BlockScales(tile, b.factor)
         if tile.operands.form.is_scaled:
             k.machine.await_earlier_kernels(k)
-        for step in k.range(tile.first, tile.first + tile.steps):
-            # They are asked for early, as they come from afar.
-            of_rows = {top: row_scales.of_rows(step * self.policy.depth, top) for top in self._tops}
-            of_columns = {left: column_scales.of_columns(step * self.policy.depth, left, width) for left in starts}
-            stage = pipeline.await_stage()
-            for top in self._tops:
-                lefts = lefts_of(stage, top)
-                for left in starts:
-                    rights = [each.at(left) for each in rights_of(stage)]
-                    sums.multiply([(lefts[i], rights[j]) for i, j in self.policy.products], add=None)
-                    sums.settle()
-                    if (top, left) == (self._tops[-1], starts[-1]):
-                        pipeline.release(stage)
-                    terms = [fragment.to(f32) for fragment in sums.fragments()[0]]
-                    promote(totals[top][left // 8 :], terms, of_rows[top], of_columns[left])
         with k.when(tile.steps > 0):
+            row_scales = BlockScales.of_rows(tile, a.factor, self.policy.depth, row + k.wave % WARPS * 16, self._tops)
+            column_scales = BlockScales.of_columns(tile, b.factor, self.policy.depth, starts)
+            for step in k.range(tile.first, tile.first + tile.steps):
+                of_columns = {left: column_scales.for_columns(step, left, width) for left in starts}
+                stage = pipeline.await_stage()
+                for top in self._tops:
+                    lefts, of_rows = lefts_of(stage, top), row_scales.for_rows(step, top)
+                    for left in starts:
+                        rights = [each.at(left) for each in rights_of(stage)]
+                        sums.multiply([(lefts[i], rights[j]) for i, j in self.policy.products], add=None)
+                        promotion = Promotion(of_rows, of_columns[left])  # while the tensor cores work
+                        if is_last := (top, left) == (self._tops[-1], starts[-1]):
+                            row_scales.advance(step)
+                            column_scales.advance(step)
+                        sums.settle()
+                        if is_last:
+                            pipeline.release(stage)
+                        promotion.add(totals[top][left // 8 :], [each.to(f32) for each in sums.fragments()[0]])
             issued()
         return [[total.value for total in block] for block in totals.values()]
 
@@ -245,11 +247,3 @@ class F64Mainloop(Mainloop):
         if loader.fold > 1:  # the two rows of a complex number take turns along one line
             row, depth, more = row // 2, 2 * depth + row % 2, more // 2
         return k.vector([(tile + place(row, depth, more, loader.fold * step)).load() for step in (0, 1)])
-
-
-def mainloop_for(policy: MainloopPolicy, rows: int, columns: int, widths: Sequence[int] = ()) -> Mainloop:
-    if not policy.on_wgmma:
-        return F64Mainloop(policy, rows, columns)
-    if policy.promotes:
-        return (SplitF32Mainloop if policy.splits_late else PromotedMainloop)(policy, rows, columns)
-    return PlainMainloop(policy, rows, columns, widths)

@@ -24,7 +24,7 @@ def tensor_map(matrix: Matrix, box_length: int, box_lines: int, pitch: int = 0) 
     A repeated batch dimension is mapped as one of size 1, since a map's strides cannot be zero.
     """
     lines = matrix.by_lines
-    sizes = [size if stride else 1 for size, stride in zip(lines.shape, lines.strides, strict=True)]
+    sizes = [size if stride else 1 for size, stride in zip(lines.elements, lines.strides, strict=True)]
     strides = [stride * matrix.dtype.size or 16 for stride in lines.strides[:-1]]
     box = (box_length, box_lines) + (1,) * (len(sizes) - 2)
     line_bytes = (pitch or box_length) * matrix.dtype.size

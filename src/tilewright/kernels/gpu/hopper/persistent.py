@@ -11,8 +11,9 @@ from tilewright.kernels.gpu import cost
 from tilewright.kernels.gpu.hopper import epilogue as store
 from tilewright.kernels.gpu.hopper.epilogue import warp_epilogue
 from tilewright.kernels.gpu.hopper.family import HopperInstance, bytes_moved
-from tilewright.kernels.gpu.hopper.loaders import TmaLoader, loaders_for
-from tilewright.kernels.gpu.hopper.mainloops import Mainloop, mainloop_for
+from tilewright.kernels.gpu.hopper.loaders import TmaLoader
+from tilewright.kernels.gpu.hopper.mainloops import Mainloop
+from tilewright.kernels.gpu.hopper.parts import loaders_for, mainloop_for
 from tilewright.kernels.gpu.hopper.pipeline import BARRIER_BYTES, Pipeline, Stages, pipeline_arguments, stages_in
 from tilewright.kernels.gpu.hopper.policy import MainloopPolicy, policy_of
 from tilewright.kernels.gpu.hopper.repacking import Factors
@@ -108,16 +109,16 @@ class Persistent(HopperInstance):
         """
         is_slow_to_compile = self.consumer_rows * self.n > WARPGROUP * 128
         policy, step = policy_of(form), 16 if form.accumulator.is_integer or is_slow_to_compile else 8
-        is_plain = policy.on_wgmma and not policy.promotes and policy.parts == form.products == 1
+        is_plain = policy.on_wgmma and not (policy.promotes or policy.decodes) and policy.parts == form.products == 1
         is_crowded = self.pingpong and form.has_epilogue
         narrows = is_plain and not is_crowded and policy.is_k_major(form.b.transposed) and self.n % _NARROWING == 0
         return range(self.n, max(self.n - _NARROWING, 8) if narrows else self.n - 1, -step)
 
     def loaders(self, form: Form, width: int) -> tuple[TmaLoader, TmaLoader]:
-        return loaders_for(form, (self.m, width), self.parts[::-1])
+        return loaders_for(form, self.policy(form), (self.m, width), self.parts[::-1])
 
     def mainloop(self, form: Form) -> Mainloop:
-        return mainloop_for(policy_of(form), self.consumer_rows, self.n, self.widths(form))
+        return mainloop_for(self.policy(form), self.consumer_rows, self.n, self.widths(form))
 
     def stages(self, grid: PersistentGrid, form: Form, chip: Gpu) -> tuple[int, bool]:
         """And whether they reach into the epilogue's buffers, as they may if no tile follows. That costs a barrier."""
@@ -158,7 +159,7 @@ class Persistent(HopperInstance):
 
     def mapped_seconds(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> float:
         problem, factors = self.oriented(problem), factors[::-1] if self.swapped else factors
-        form, policy, grid = problem.form, policy_of(problem.form), self.grid(problem, chip)
+        form, policy, grid = problem.form, self.policy(problem.form), self.grid(problem, chip)
         raster, steps, parts = grid.raster(chip), ceil_div(problem.k, policy.depth), grid.tiles * grid.size
         step = self.mainloop(form).step_cost(self.loaders(form, grid.width), factors, self.roles.cooperating)
         rows, columns = self.m // policy.parts, grid.width // (policy.parts * form.products)
@@ -193,7 +194,7 @@ class Persistent(HopperInstance):
         problem, factors = self.oriented(problem), factors[::-1] if self.swapped else factors
         form, grid, (rows, columns) = problem.form.unaligned, self.grid(problem, chip), store.grain(problem)
         (a, b), (stages, in_buffers) = self.loaders(form, grid.width), self.stages(grid, form, chip)
-        grain = rows, self.mainloop(form).grain(form.b) or columns
+        grain = max(rows, a.grain), self.mainloop(form).grain(form.b) or columns
         arguments = {
             **gemm_arguments(problem),
             **edge_arguments(problem, (a.results, b.results), grain),

@@ -6,20 +6,22 @@ A workgroup sums one slice of K for one tile. wgmma's left operand comes 64 rows
 
 from dataclasses import dataclass
 from functools import lru_cache
-from math import ceil
+from math import ceil, lcm
 from operator import itemgetter
 
 from tilewright.arrays.dtypes import f32
 from tilewright.builder import Builder
 from tilewright.builder.fragments import VECTOR_BYTES
 from tilewright.builder.hopper import WARP, WARPS, WGMMA_M, hopper_of
+from tilewright.integers import round_up
 from tilewright.kernels.gpu import cost
 from tilewright.kernels.gpu.hopper.family import HopperInstance, bytes_moved, repacking_for
 from tilewright.kernels.gpu.hopper.fix_up import CooperativeFixUp
-from tilewright.kernels.gpu.hopper.loaders import TmaLoader, loaders_for
-from tilewright.kernels.gpu.hopper.mainloops import Mainloop, mainloop_for
+from tilewright.kernels.gpu.hopper.loaders import TmaLoader
+from tilewright.kernels.gpu.hopper.mainloops import Mainloop
+from tilewright.kernels.gpu.hopper.parts import loaders_for, mainloop_for
 from tilewright.kernels.gpu.hopper.pipeline import BARRIER_BYTES, Pipeline, Stages, pipeline_arguments, stages_in
-from tilewright.kernels.gpu.hopper.policy import MainloopPolicy, policy_of
+from tilewright.kernels.gpu.hopper.policy import MainloopPolicy
 from tilewright.kernels.gpu.hopper.repacking import Factors
 from tilewright.kernels.gpu.scheduler import Grid, SplitKScheduler, size_refusal
 from tilewright.kernels.gpu.tile import edge_arguments
@@ -46,7 +48,7 @@ def sliced_gemm(
     loads: int,
 ) -> None:
     """One thread loads the slice; warpgroups multiply it; then all add up the slices and store."""
-    hopper, consumer_warps, is_swapped = hopper_of(k), k.threads // WARP - 1, left.factor == 1
+    hopper, consumer_warps, is_swapped = hopper_of(k), left.outer // WGMMA_M * WARPS, left.factor == 1
     a, b = (right, left) if is_swapped else (left, right)
     k.resident_groups = resident
     pipeline = Pipeline(k, (left, right), stages, consumer_warps)
@@ -54,9 +56,10 @@ def sliced_gemm(
     scheduler, warp = SplitKScheduler(k, (a.results, b.results)), hopper.uniform(k.wave)
     pipeline.publish()
     tile = scheduler.tile(Operands(k, form), mainloop.policy.depth).moved_back()
-    producer, consumers = k.fork(warp == consumer_warps)
+    left.prefetch(tile)
+    producer, consumers = k.fork(warp >= consumer_warps)
     with producer:
-        with k.when(hopper.elect_one(k)):
+        with k.when(warp == consumer_warps), k.when(hopper.elect_one(k)):
             pipeline.fill(tile)
         hopper.sync_warp(k)
         hopper.named_barrier(k, 0, k.threads)
@@ -103,13 +106,14 @@ class Sliced(HopperInstance):
 
     @property
     def threads(self) -> int:
-        return (max(self.m, self.n) // WGMMA_M * WARPS + 1) * WARP
+        """A producer warp beside the consumers, and any more that it takes to share out whole rows of f32 sums."""
+        return round_up((max(self.m, self.n) // WGMMA_M * WARPS + 1) * WARP, lcm(WARP, self.n // 4))
 
     def loaders(self, form: Form) -> tuple[TmaLoader, TmaLoader]:
-        return loaders_for(form, (self.m, self.n), left=int(self.is_swapped))
+        return loaders_for(form, self.policy(form), (self.m, self.n), left=int(self.is_swapped))
 
     def mainloop(self, form: Form) -> Mainloop:
-        return mainloop_for(policy_of(form), WGMMA_M, min(self.m, self.n))
+        return mainloop_for(self.policy(form), WGMMA_M, min(self.m, self.n))
 
     def stages(self, form: Form, shared_bytes: int) -> Stages:
         """The driver keeps as much as the barriers take for each workgroup."""
@@ -133,7 +137,7 @@ class Sliced(HopperInstance):
         return self.mainloop(problem.form).refusal(self._right(problem.form)) or size_refusal(problem, self.m, self.n)
 
     def _grid(self, problem: Gemm, chip: Gpu, splits: int = 1) -> Grid:
-        return Grid.of(problem, chip, (self.m, self.n, policy_of(problem.form).depth), splits)
+        return Grid.of(problem, chip, (self.m, self.n, self.policy(problem.form).depth), splits)
 
     def split_choices(self, problem: Gemm, chip: Gpu) -> list[int]:
         return self._grid(problem, chip).split_choices(self.resident)
@@ -161,7 +165,8 @@ class Sliced(HopperInstance):
         (left, right), mainloop = self.loaders(form), self.mainloop(form)
         facts = form, left, right, mainloop, self.stages(form, chip.shared_bytes), self.resident, self.loads
         fine = mainloop.grain(self._right(form)) or 8
-        shape, grain = ((right.results, left.results), (fine, 8)) if self.is_swapped else ((self.m, self.n), (8, fine))
+        shape, grain = (left.results, right.results), (left.grain, fine)
+        shape, grain = (shape[::-1], grain[::-1]) if self.is_swapped else (shape, grain)
         arguments = pipeline_arguments((left, right), factors, self._stages_used(grid), readers=2)
         return grid.schedule(
             KernelSpec(sliced_gemm, facts, self.threads), arguments | edge_arguments(problem, shape, grain)

@@ -28,8 +28,8 @@ def map_refusal(tensor: TensorMap, address: int) -> str | None:
         "has more than 5 dimensions, or an empty one": len(tensor.sizes) <= 5 and min(tensor.sizes) > 0,
         "has a box that is not 1 to 256 long": all(0 < each <= 256 for each in tensor.box),
         "has a box whose lines are no multiple of 16 bytes": tensor.box[0] * size % 16 == 0,
-        "has lines that its swizzle cannot hold": tensor.line_bytes in _SWIZZLE_BYTES.values()
-        and tensor.box[0] * size <= tensor.line_bytes,
+        "has lines that its swizzle cannot hold": not tensor.line_bytes
+        or (tensor.line_bytes in _SWIZZLE_BYTES.values() and tensor.box[0] * size <= tensor.line_bytes),
         "reaches outside its array": end <= tensor.address.span[1],
     }
     return next((why for why, holds in rules.items() if not holds), None)
@@ -49,8 +49,9 @@ def box_in_tensor(tensor: TensorMap, corner: list[int]) -> tuple[Array, Array]:
 
 @lru_cache(1024)
 def box_in_shared(start: int, lines: int, length: int, size: int, line_bytes: int) -> Array:
-    """The address of each element of a box. A short line still takes a whole one."""
-    return swizzled(start + np.add.outer(np.arange(lines) * line_bytes, np.arange(length) * size), line_bytes)
+    """The address of each element of a box. Under a swizzle, a short line still takes a whole one."""
+    places = start + np.add.outer(np.arange(lines) * (line_bytes or length * size), np.arange(length) * size)
+    return swizzled(places, line_bytes) if line_bytes else places
 
 
 @lru_cache(1024)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from tilewright.arrays.dtypes import DType, accumulator_for, boolean, u64
+from tilewright.arrays.dtypes import DType, accumulator_for, boolean, i64, u64
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.builder.hopper.instructions import AccumulatorRegisters, Hopper, SharedOperand, Wgmma
 from tilewright.builder.values import llvm_type
@@ -66,6 +66,10 @@ class SimulatedHopperMachine(SimulatedMachine, Hopper):
 
     def arrive_expecting(self, barrier: Pointer, size: Value) -> None:
         _run(barrier.k, "arrive", barrier, size)
+
+    def prefetch_bytes(self, place: Pointer, size: Value) -> None:
+        is_aligned = (place.address(i64) | size.to(i64)) & 15 == 0
+        self.expect(is_aligned & (size > 0), ["prefetches ", size, " bytes that are no aligned pieces of 16"])
 
     def prefetch_map(self, record: Pointer) -> None:
         """It has no effect but on time."""
