@@ -16,6 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 KERNELS, BUILDER = "kernels/gpu/hopper", "builder/hopper"
 PIPELINE, MAINLOOPS, EPILOGUE = (f"{KERNELS}/{name}.py" for name in ("pipeline", "mainloops", "epilogue"))
+DECODING = f"{KERNELS}/decoding.py"
 
 # By name: a file of the package, some text that it holds once, and what takes its place.
 FAULTS = {
@@ -63,9 +64,14 @@ FAULTS = {
     "no cluster barrier before the end": ("kernels/gpu/epilogue.py", "self._meet(work, publish=False)", "pass"),
     "scales of the wrong step": (
         f"{KERNELS}/scales.py",
-        "self._last), depth, 1, f32)",
-        "self._last), depth * 0, 1, f32)",
+        "self._fetch(row, step + 1 + _QUAD)",
+        "self._fetch(row, step + _QUAD)",
     ),
+    "codes read without their swizzle": (DECODING, "(turn * VECTOR_BYTES ^ byte)", "(0 * turn ^ byte)"),
+    "weights' scales of the wrong step": (DECODING, "self._from_global(step + 1)", "self._from_global(step)"),
+    "codes released before they are read": (DECODING, "previous.value, where=step > tile.first", "stage"),
+    "staged scales left out of the byte count": (DECODING, " + sum(box.bytes for box in self.boxes))", ")"),
+    "two weights' halves overlaid": (DECODING, "stage + self._matrix * (", "stage + 0 * ("),
 }
 
 

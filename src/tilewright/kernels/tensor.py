@@ -196,7 +196,8 @@ class Tensor:
         shared = width if block % width == 0 else block if width % block == 0 else 1  # values to an element
         firsts = range(0, width, shared)
         exists = None if left is None else k.constant(firsts, i32) < k.minimum(left, width).to(i32)
-        if shared == width or (shared == block and self.access.column_stride == 1):
+        can_mask = exists is None or k.machine.wave_size == 1  # a GPU has no masked loads
+        if shared == width or (shared == block and self.access.column_stride == 1 and can_mask):
             return self.at(0, 0).load(len(firsts), where=exists).repeat(shared)
         wanted = [None] * len(firsts) if exists is None else list(exists)
         elements = [self.at(0, first).load(where=each) for first, each in zip(firsts, wanted, strict=True)]

@@ -4,7 +4,7 @@ A step along K takes as long as the slowest of the tensor cores, shared memory, 
 takes as long as the slowest of its mainloop, L2, memory and its stores, plus its launch and its split-K fix-up.
 Limits that lie close together also slow each other, so "slowest" is a p-norm.
 
-The rates are fitted to an H200 (tools/fit.py). Other chips use them with their own clocks, SMs and bandwidths.
+The rates are fitted to Hopper (tools/fit.py). Other chips use them with their own clocks, SMs and bandwidths.
 """
 
 import csv
@@ -32,7 +32,6 @@ class Step(NamedTuple):
     shared_lines: float  # that the tensor cores read
     loaded_lines: float  # that arrive from L2; one that straddles a cache line counts twice
     requested_lines: float  # of those, the ones that no other workgroup multicasts
-    outside_lines: float = 0  # that TMA fills with zeros
     copy_instructions: float = 0  # for each warp, where threads do the loading
     conversions: float = 0  # in instructions for each warp
     promotions: float = 0
@@ -88,20 +87,22 @@ class Rates:
     shared_line: float = 0
     loaded_line: float = 0
     requested_line: float = 0
-    outside_line: float = 0
     latency: float = 0
     step_norm: float = 0
-    multicast: float = 0  # the share by which steps slow down in a cluster, unless under ping-pong
+    # The shares by which steps slow down
+    contention: float = 0  # when all SMs are busy
+    multicast: float = 0  # in a cluster, unless under ping-pong
     # Memory's time over that at the chip's bandwidth, and what is added to that ratio
     memory: float = 0
-    cluster_reread: float = 0  # as lines go to both partitions of L2
-    idle_sms: float = 0  # as too few reads are in flight
+    reread: float = 0  # as lines go to both partitions of L2
+    cluster_reread: float = 0
     # The rest of a kernel
     l2_line: float = 0
     merged_line: float = 0
     store_line: float = 0
     norm: float = 0
     launch: float = 0
+    wave: float = 0
     early_start: float = 0
     staged_line: float = 0
     dsmem_line: float = 0
@@ -131,8 +132,7 @@ def _slowest(norm: float, first: float, second: float, third: float = 0, fourth:
 
 
 def _load_cycles(step: Step, rates: Rates) -> float:
-    inside = step.loaded_lines * rates.loaded_line + step.requested_lines * rates.requested_line
-    return inside + step.outside_lines * rates.outside_line
+    return step.loaded_lines * rates.loaded_line + step.requested_lines * rates.requested_line
 
 
 def _step_cycles(work: Work, rates: Rates) -> float:
@@ -150,7 +150,7 @@ def _step_cycles(work: Work, rates: Rates) -> float:
 
 
 def _memory_cycles(work: Work, rates: Rates, chip: Gpu) -> float:
-    waste = work.reread * work.cluster * rates.cluster_reread + (1 - work.sms_used) * rates.idle_sms
+    waste = work.reread * (rates.reread + work.cluster * rates.cluster_reread)
     return work.memory_bytes / chip.bandwidth * chip.clock * (rates.memory + waste)
 
 
@@ -170,11 +170,12 @@ def _split_k_cycles(work: Work, rates: Rates) -> float:
 def seconds(work: Work, rates: Rates, chip: Gpu) -> float:
     """Of a launch in a short burst. It has no branches, so that a fit can pass arrays for the counts."""
     store = work.store_lines * rates.store_line
-    step = _step_cycles(work, rates) * (1 + rates.multicast * work.cluster * (work.stores_hidden == 0))
+    slowing = rates.contention * work.sms_used + rates.multicast * work.cluster * (work.stores_hidden == 0)
+    step = _step_cycles(work, rates) * (1 + slowing)
     mainloop = work.tiles * work.steps * step + (work.tiles - work.stores_hidden - 1) * store
     l2 = work.l2_lines * rates.l2_line + work.merged_lines * rates.merged_line
     body = _slowest(rates.norm, mainloop, l2, _memory_cycles(work, rates, chip), work.stores_hidden * store)
-    start = rates.launch + work.starts_early * rates.early_start
+    start = rates.launch + work.starts_early * rates.early_start + (work.waves - 1) * rates.wave
     return (start + body + store + _split_k_cycles(work, rates)) / chip.clock
 
 

@@ -81,9 +81,9 @@ class CodesLoader(TmaLoader):
                 maps.append(replace(tensor_map(qparam, self.results, box.lines), line_bytes=0))
         return {f"{self.name}.map{i}": each for i, each in enumerate(maps)} | prefetching_arguments(pieces[0])
 
-    def feeding(self, pieces: Pieces) -> tuple[float, float, float]:
+    def feeding(self, pieces: Pieces) -> tuple[float, float]:
         lines = self.loaded_bytes(pieces) / cost.LINE_BYTES
-        return lines, lines, 0
+        return lines, lines
 
     def maps(self, k: Builder) -> list[MappedTensor]:
         return [MappedTensor.argument(k, f"{self.name}.map{i}") for i in range(self.matrices * (1 + len(self.boxes)))]

@@ -90,13 +90,13 @@ class TmaLoader:
         maps = (tensor_map(each, *self._box(pieces), pitch=self.tile.line) for each in pieces)
         return {f"{self.name}.lines": self._box_lines, **{f"{self.name}.map{i}": each for i, each in enumerate(maps)}}
 
-    def feeding(self, pieces: Pieces) -> tuple[float, float, float]:
-        """The lines that a step loads, those of them that this workgroup requests, and those outside the operand."""
+    def feeding(self, pieces: Pieces) -> tuple[float, float]:
+        """The lines that a step loads, and those of them that this workgroup requests."""
         tile = self.tile
         inside, share = min(pieces[0].shape[-2], tile.outer), tile.line * tile.dtype.size / cost.LINE_BYTES
         lines = self._tiles * (inside if self.k_major else ceil_div(inside, tile.line) * tile.depth)
         touched = lines * (share if self.k_major else 1) * (1 + pieces[0].straddling * share)
-        return touched, touched / self.sharers, (self._boxes * self._box(pieces)[1] - lines) / self.sharers
+        return touched, touched / self.sharers
 
     # For the producer
 
@@ -163,9 +163,9 @@ class DualLoader(TmaLoader):
         (first, second), each = self._halves, self.staging.pieces
         return first.arguments(pieces[:each]) | second.arguments(pieces[each:])
 
-    def feeding(self, pieces: Pieces) -> tuple[float, float, float]:
-        loaded, requested, outside = self._halves[0].feeding(pieces)
-        return 2 * loaded, 2 * requested, 2 * outside
+    def feeding(self, pieces: Pieces) -> tuple[float, float]:
+        loaded, requested = self._halves[0].feeding(pieces)
+        return 2 * loaded, 2 * requested
 
     def maps(self, k: Builder) -> list[MappedTensor]:
         return [each for half in self._halves for each in half.maps(k)]

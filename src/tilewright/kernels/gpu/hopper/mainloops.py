@@ -58,8 +58,8 @@ class Mainloop(ABC):
 
     def step_cost(self, loaders: Sequence[TmaLoader], factors: Sequence[Pieces], cooperating: int) -> cost.Step:
         """When so many warpgroups multiply at a time."""
-        loaded, requested, outside = map(add, *(each.feeding(factors[each.factor]) for each in loaders))
-        return self._cost(loaders[0], loaders[1], cost.Step(0, 0, loaded, requested, outside), is_lone=cooperating == 1)
+        loaded, requested = map(add, *(each.feeding(factors[each.factor]) for each in loaders))
+        return self._cost(loaders[0], loaders[1], cost.Step(0, 0, loaded, requested), is_lone=cooperating == 1)
 
     def _cost(self, left: TmaLoader, right: TmaLoader, step: cost.Step, *, is_lone: bool) -> cost.Step:
         policy, width = self.policy, self._chunk(right.outer)
