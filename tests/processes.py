@@ -22,7 +22,7 @@ import pytest
 from llvmlite import binding
 
 import tilewright as tw
-from tilewright.runtime import dispatch
+from tilewright.runtime import dispatch, resizing
 from tilewright.targets import cache, running_target
 from tilewright.targets.host import loader, pool, target
 from tilewright.targets.launch import KernelSpec
@@ -373,7 +373,7 @@ def meet_many_shapes():
         gc.collect()
         return sum(type(each).__name__ == kind for each in gc.get_objects())
 
-    dispatch.MAX_SIGNATURES, target.MAX_LOADED = 2, 1
+    dispatch.MAX_SIGNATURES, resizing.MAX_RECORDINGS, target.MAX_LOADED = 2, 2, 1
     plan = tw.plan(a := np.ones((64, 1, 9), "f4"), a.mT, instance="tiny")
     plan(a, a.mT)
     for k in range(1, 6):
