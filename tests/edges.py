@@ -23,7 +23,7 @@ import tilewright as tw
 from tilewright.arrays.libraries import NumPy, library_of
 from tilewright.kernels import instances_for, interaction
 from tilewright.targets import running_target, workspace
-from tilewright.targets.host.target import HostTarget, runnable_chips
+from tilewright.targets.host.target import runnable_chips
 
 from quantized import assert_quantized, packed, scale_shape, to_device, to_host, values_of
 from support import (
@@ -55,7 +55,7 @@ class Guarded:
         patch.object(
             NumPy, "allocator", lambda _, view, like: partial(self.empty, view.shape, view.dtype.numpy)
         ).start()
-        patch.object(HostTarget, "run_with_workspace", self._lend).start()
+        patch("tilewright.targets.host.target.host_workspace", self._lend).start()
 
     def sides(self):
         for self.at_end in (True, False):
@@ -71,10 +71,9 @@ class Guarded:
         content[:] = 0xFF
         return content.view(dtype).reshape(shape)
 
-    def _lend(self, schedule, chain, values, stream):
-        memory = self.empty(-(-schedule.workspace_bytes // 64) * 64, np.uint8)
-        (counters := self.empty(schedule.counter_bytes, np.uint8))[:] = 0
-        chain.run((*values, memory.ctypes.data, counters.ctypes.data), stream)
+    def _lend(self, size, counter_bytes):
+        (counters := self.empty(counter_bytes, np.uint8))[:] = 0
+        return self.empty(-(-size // 64) * 64, np.uint8), counters
 
     def put(self, array):
         if isinstance(array, tw.Quantized):
@@ -277,7 +276,8 @@ def overrun(memory):
     a, b, out = (memory.put(np.ones(shape, f64)) for shape in ((7, 8), (8, 8), (8, 8)))
     addresses = tuple(library_of(x, "").address(x) for x in (a, b, out))
     plain = next(each.name for each in tw.instances(b, b) if not each.name.startswith("hopper"))  # with no TMA
-    plan_for(memory.target, 8, 8, 8, f64, instance=plain).launcher((*addresses, 0, 0, 1, 0, 0, 0), 0)
+    schedule = plan_for(memory.target, 8, 8, 8, f64, instance=plain).schedule
+    running_target(memory.target).prepare(schedule, ("a", "b", "out"))(addresses, 0)
     memory.get(out)
 
 
