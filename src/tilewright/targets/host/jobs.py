@@ -163,7 +163,7 @@ def source(triple: str) -> str:
 
 class Runtime(NamedTuple):
     run: int  # the address of what offers a launch's groups to all who watch the job, and runs them until all are done
-    cancel: Callable[[int, int], None]  # drop groups until a seat's launches have ended, and withdraw that seat
+    cancel: Callable[[int, int], None]  # drop groups until a stream's launches have ended, and withdraw that stream
     serve: Callable[[int, int], None]  # run groups until none has come for a while
 
 

@@ -26,7 +26,7 @@ from tilewright.targets.host.jobs import JOB_BYTES, runtime
 from tilewright.targets.host.machine import SCRATCH_BYTES
 from tilewright.targets.host.threads import allowed_cores, thread_count
 from tilewright.targets.launch import Launcher, Values
-from tilewright.targets.launcher.table import FREE, Seat
+from tilewright.targets.launcher.table import FREE, HostStream
 
 _HUGE_PAGE = 2 << 20
 _SHARE_SECONDS = 50e-6  # less work than this gains nothing even from workers that are spinning
@@ -52,12 +52,12 @@ def _scratch() -> _Block:
 
 
 class _Place:
-    """What a thread needs to run groups: a seat at a job of its own, which nobody else watches, or at the pool's."""
+    """What a thread needs to run groups: a stream to a job of its own, which nobody else watches, or to the pool's."""
 
     def __init__(self, job: _Block | None = None, scratch: _Block | None = None) -> None:
         self.job, self.scratch = job or _job(), scratch or _scratch()
-        self.seat = Seat(FREE, self.job.address, self.scratch.address)
-        self.address = ctypes.addressof(self.seat)
+        self.host_stream = HostStream(FREE, self.job.address, self.scratch.address)
+        self.address = ctypes.addressof(self.host_stream)
 
 
 class _Caller(threading.local):
@@ -133,13 +133,13 @@ def is_brief(seconds: float) -> bool:
 
 
 @cache
-def spare_seat() -> int:
+def spare_stream() -> int:
     """For brief launches from any thread. One that finds it taken falls back on its own."""
     return immortal(_Place()).address
 
 
 def runner(seconds: float, groups: int) -> Callable[[Launcher, Values], None]:
-    """It gives the launcher a seat, and threads that help."""
+    """It gives the launcher a stream, and threads that help."""
     if math.isinf(seconds):
         return _Unmodelled(groups)
     if groups == 1 or threads_for(seconds) == 1:

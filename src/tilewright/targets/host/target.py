@@ -71,7 +71,7 @@ class HostTarget(NativeTarget):
 
     @cached_property
     def station(self) -> Station:  # type: ignore[override]
-        return immortal(Station(Api.CPU, start=jobs.runtime().run, seat=pool.spare_seat()))
+        return immortal(Station(Api.CPU, start=jobs.runtime().run, host_stream=pool.spare_stream()))
 
     def _load(self, kernel: KernelSpec) -> Loaded:
         binary = self.binary(kernel)
@@ -92,4 +92,4 @@ class HostTarget(NativeTarget):
         return lambda values, _: run(enqueue, values + host_workspace(header.workspace_bytes, header.counter_bytes))
 
     def fail(self, status: int) -> None:
-        """Nothing fails on a CPU. Only a deputy is refused, if Ctrl-C has withdrawn its seat before it started."""
+        """Nothing fails on a CPU. Only a deputy is refused, if Ctrl-C has withdrawn its stream before it started."""

@@ -18,10 +18,10 @@ from tilewright.targets.launcher.table import (
     Api,
     Command,
     Header,
+    HostStream,
     Map,
     Patch,
     Refusal,
-    Seat,
     Station,
     Workspace,
     fields_of,
@@ -50,7 +50,7 @@ def launch(k: Function, table: Value, values: Value, stream: Value) -> Value:
 
     with k.when(is_cpu):
         k.return_if(header.is_brief == 0, Refusal.UNREADY)
-        k.return_if(is_cpu, k.invoke("enqueue", table, values, station.seat))
+        k.return_if(is_cpu, k.invoke("enqueue", table, values, station.host_stream))
     k.return_if(ask(station.current) != station.ours, Refusal.UNREADY)
     with k.when((header.workspace_bytes | header.counter_bytes) != 0):
         k.return_if(ask(station.is_capturing, stream) != 0, Refusal.UNREADY)  # a graph gets a workspace of its own
@@ -78,7 +78,7 @@ def _with_workspace(k: Function, header: SimpleNamespace, stream_id: Value, tabl
 
 
 def enqueue(k: Function, table: Value, values: Value, stream: Value) -> Value:
-    """Make the launches and check nothing. The last two values are the workspace, and a CPU's stream is a `Seat`."""
+    """Make the launches and check nothing. The last two values are the workspace, and a CPU's stream is a `HostStream`."""
     header, status = k.row(table, Header._fields), k.variable(k.index(0))
     station = k.row(header.station, fields_of(Station))
     is_cpu, place = station.api == Api.CPU, k.variable(header.end + header.hazards * (WORD * len(Hazard._fields)))
@@ -118,8 +118,8 @@ def start(k: Function, of_station: Value, of_command: Value, values: Value, stre
     for api, way in ((Api.CUDA, _on_cuda), (Api.HIP, _on_hip)):
         with k.when(is_it := station.api == api):
             k.return_if(is_it, way(k, station.start, command, block, stream))
-    seat = k.row(stream, fields_of(Seat))
-    k.invoke(station.start, seat.job, seat.scratch, command.function, block, command.groups)
+    host_stream = k.row(stream, fields_of(HostStream))
+    k.invoke(station.start, host_stream.job, host_stream.scratch, command.function, block, command.groups)
     return k.index(0)
 
 

@@ -53,11 +53,11 @@ class Station(ctypes.Structure):
     """A device, to the launcher: the functions that it calls, and what it may borrow.
 
     `current(&word)` gives `ours` while the device is current. The `workspaces` are indexed by their streams' ids, and
-    belong to whoever holds the `lease`. A CPU has a `seat` instead, for brief launches.
+    belong to whoever holds the `lease`. A CPU has a `host_stream` instead, for brief launches.
     """
 
     _fields_ = (
-        *_words("api start current ours encode is_capturing stream_id seat lease"),
+        *_words("api start current ours encode is_capturing stream_id host_stream lease"),
         ("workspaces", ctypes.c_int64 * STREAMS),
     )
 
@@ -66,7 +66,7 @@ class Workspace(ctypes.Structure):
     _fields_ = _words("stream_id memory memory_bytes counters counter_bytes")
 
 
-class Seat(ctypes.Structure):
+class HostStream(ctypes.Structure):
     """A CPU's stream: the job that launches are posted to, and the scratch of the thread that posts them."""
 
     _fields_ = _words("lease job scratch")
