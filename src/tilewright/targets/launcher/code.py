@@ -78,7 +78,7 @@ def _with_workspace(k: Function, header: SimpleNamespace, stream_id: Value, tabl
 
 
 def enqueue(k: Function, table: Value, values: Value, stream: Value) -> Value:
-    """Make the launches and check nothing. The last two values are the workspace, and a CPU's stream is a `HostStream`."""
+    """Make the launches and check nothing. The last two values are the workspace. A CPU has a `HostStream`."""
     header, status = k.row(table, Header._fields), k.variable(k.index(0))
     station = k.row(header.station, fields_of(Station))
     is_cpu, place = station.api == Api.CPU, k.variable(header.end + header.hazards * (WORD * len(Hazard._fields)))
