@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from tilewright.fusion.fused import fuse
     from tilewright.fusion.steps import Tiling
     from tilewright.products.interaction import dot_interaction, dot_interaction_backward, interaction_instances
-    from tilewright.products.quantize import Quantized, quantize
+    from tilewright.products.quantize import quantize
+    from tilewright.products.weights.quantized import Quantized, prepack
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "matmul",
     "ops",
     "plan",
+    "prepack",
     "quantize",
     "set_num_threads",
 ]
@@ -41,7 +43,8 @@ _MODULES = ("bench", "blas", "check", "ir", "ops", "torch")
 _HOMES = {
     "fuse": "fusion.fused",
     "Tiling": "fusion.steps",
-    **dict.fromkeys(("Quantized", "quantize"), "products.quantize"),
+    "quantize": "products.quantize",
+    **dict.fromkeys(("Quantized", "prepack"), "products.weights.quantized"),
     **dict.fromkeys(("dot_interaction", "dot_interaction_backward", "interaction_instances"), "products.interaction"),
 }
 

@@ -334,7 +334,7 @@ def test_a_quantized_array_can_be_copied_but_not_changed():
         (lambda: tw.Quantized(DATA, np.int32(1)), TypeError, "scale has the unsupported type int32"),
         (lambda: tw.Quantized(DATA, X[:2, :4], (1, 32)), ValueError, r"need a scale of shape \(4, 2\), not \(2, 4\)"),
         (lambda: tw.Quantized(DATA, X[:, :1]), ValueError, r"block=None need a scale of shape \(\)"),
-        (lambda: tw.Quantized(DATA.view(np.uint8), X[:, :2], (1, 32)), ValueError, r"two to a byte, .* \(4, 4\)"),
+        (lambda: tw.Quantized(DATA.view("u1"), DATA.view("u1"), (1, 32)), ValueError, r"two to a byte, .* \(4, 4\)"),
         (lambda: tw.Quantized(DATA, f32(1), dtype="e4m3"), TypeError, "data holds i8 but dtype is e4m3"),
         (lambda: tw.Quantized(DATA, f32(1), packed_axis=0), ValueError, "packed_axis is -1, or -2"),
         (lambda: tw.Quantized(DATA, f32(1)).dequantize("i8"), TypeError, "dtype has the unsupported type int8"),

@@ -1,6 +1,6 @@
 """Where an array's elements lie, whatever library it comes from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -38,6 +38,12 @@ class View:
     @classmethod
     def contiguous(cls, dtype: DType, shape: tuple[int, ...], device: Device = CPU) -> "View":
         return cls(dtype, shape, contiguous_strides(shape), device)
+
+    @property
+    def transposed(self) -> "View":
+        """With its last two axes swapped, if it has two."""
+        shape, strides = ((*each[:-2], *each[-2:][::-1]) for each in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
 
     def lies_as(self, other: "View") -> bool:
         """Whether a kernel made for the other view can write this one."""

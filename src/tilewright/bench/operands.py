@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from tilewright.formats.format import Block
-from tilewright.products.quantize import Quantized
+from tilewright.products.weights.quantized import Quantized
 
 _ARRAYS = ("a", "b", "out", "bias", "c", "a_scale", "b_scale", "up")
 

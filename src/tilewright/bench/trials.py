@@ -13,7 +13,7 @@ from tilewright.bench.rig import Rig
 from tilewright.check import Verdict, verify
 from tilewright.check.judging import verify_whole_numbers
 from tilewright.formats.array import QuantizedArray
-from tilewright.products.quantize import Quantized
+from tilewright.products.weights.quantized import Quantized
 
 Data = Literal["the given data", "random data", "small integers"]
 # The given data may be too kind, and rounding can hide one k among many; whole numbers hide nothing.

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
-from tilewright.arrays.dtypes import DType, bf16, e2m1, e4m3, e8m0, f16, f32, f64, i8, nf4, u8
+from tilewright.arrays.dtypes import DType, bf16, e2m1, e4m3, e8m0, f16, f32, f64, i8, i32, nf4, u8
 from tilewright.arrays.view import View
 from tilewright.integers import ceil_div
 
@@ -42,6 +45,14 @@ def is_exact(codes: DType, scale: DType | None, zero: DType | None, dtype: DType
     return scale is None or (codes.plain is e2m1 and (scale is e4m3 or (scale, dtype) == (e8m0, bf16)))
 
 
+class Prepacking(NamedTuple):
+    """Of a weight that `prepack` made. Its arrays are never transposed, since not every library has views."""
+
+    held: tuple[DType, ...]  # the types of the source's data, scale and zero
+    packed_axis: int  # the source's
+    is_transposed: bool = False
+
+
 class Format(NamedTuple):
     """All about a quantised array but its arrays and their sizes."""
 
@@ -52,11 +63,12 @@ class Format(NamedTuple):
     zero_dtype: DType | None = None
     # Prepacked for a GPU, 4-bit codes are interleaved and their rows padded. Small blocks share elements of `scale`.
     is_prepacked: bool = False
-    padding: int = 0
+    padding: int = 0  # the codes that follow each row
+    prepacking: Prepacking | None = None
 
     @property
     def transposed(self) -> Format:
-        return self._replace(block=self.block and self.block[::-1], packing=self.packing[::-1])
+        return _transposed(self)
 
     def values_shape(self, data: tuple[int, ...]) -> tuple[int, ...]:
         """Given the shape of the data."""
@@ -85,17 +97,61 @@ class Format(NamedTuple):
         sizes = zip(given[::-1], wanted[::-1], strict=False)
         return len(given) <= len(wanted) and given[-2:] == wanted[-2:] and all(n in (1, full) for n, full in sizes)
 
-    def check(self, data: View, scale: View, zero: View | None, argument: str) -> None:
+    @property
+    def turns_qparams(self) -> bool:
+        """Whether `prepack` has laid its scales and zero points along N, as arrays of [..., blocks, N and padding]."""
+        if not (self.prepacking and self.is_prepacked and self.block):
+            return False
+        return self.block[self.prepacking.is_transposed] == 1
+
+    def data_shape(self, held: tuple[int, ...]) -> tuple[int, ...]:
+        """Given the shape of the array that holds the data."""
+        if self.prepacking is None:
+            return held
+        sides = held[-2], held[-1] - (0 if self.dtype.is_packed else self.padding)
+        return (*held[:-2], *(sides[::-1] if self.prepacking.is_transposed else sides))
+
+    def data_view(self, held: View) -> View:
+        if self.prepacking is None or len(held.shape) < 2:
+            return held
+        return replace(held.transposed if self.prepacking.is_transposed else held, shape=self.data_shape(held.shape))
+
+    def qparam_view(self, held: View, data: View) -> View:
+        """Given the views of the arrays that hold the scales or zero points, and the data."""
+        if self.prepacking is None or min(len(held.shape), len(data.shape)) < 2:
+            return held
+        if self.turns_qparams:
+            held = replace(held, shape=(*held.shape[:-1], min(held.shape[-1], data.shape[-2])))
+        return held.transposed if self.turns_qparams != self.prepacking.is_transposed else held
+
+    def check(self, data: View, parts: Mapping[str, View], argument: str) -> None:
         """The parts fitted when they were put together, but an array's shape and type can be changed in place."""
-        for name, view, dtype in (("scale", scale, self.scale_dtype), ("zero", zero, self.zero_dtype)):
-            if view is None or dtype is None:
-                continue
-            fields = self.fields(dtype)
-            is_raw = view.dtype is u8 if fields == (1, 1) else view.dtype.is_integer
-            has_its_type = view.dtype.size == dtype.size * max(fields) and (is_raw or view.dtype is dtype)
-            has_data = data.shape and data.dtype in (self.dtype, u8)
-            if not (has_its_type and has_data and self.fits(self.values_shape(data.shape), view.shape, fields)):
+        has_data = len(data.shape) > bool(self.prepacking) and data.dtype in (self.dtype, u8)
+        for name, view in parts.items():
+            if not (has_data and self._holds(name, view, self.values_shape(data.shape))):
                 raise ValueError(f"the {name} of {argument} no longer fits its data: make a new tw.Quantized")
+
+    def _holds(self, part: str, view: View, shape: tuple[int, ...]) -> bool:
+        if part == "order":
+            depth = shape[-2 if self.prepacking and self.prepacking.is_transposed else -1]
+            return (view.dtype, view.shape, view.strides) == (i32, (depth,), (1,))
+        if part == "tensor_scale":
+            each_matrix = self._replace(block=(WHOLE, WHOLE) if view.shape and len(shape) > 1 else None)
+            return view.dtype is f32 and each_matrix.fits(shape, view.shape)
+        dtype = self.zero_dtype if part == "zero" and self.zero_dtype else self.scale_dtype
+        fields = self.fields(dtype)
+        is_raw = view.dtype.is_integer if fields != (1, 1) else view.dtype is u8 and dtype.is_float
+        has_its_type = view.dtype.size == dtype.size * max(fields) and (is_raw or view.dtype is dtype)
+        return has_its_type and self.fits(shape, view.shape, fields)
+
+
+@lru_cache(256)
+def _transposed(format: Format) -> Format:
+    """Each `x @ q.T` asks for it."""
+    prepacking = format.prepacking and format.prepacking._replace(is_transposed=not format.prepacking.is_transposed)
+    return format._replace(
+        block=format.block and format.block[::-1], packing=format.packing[::-1], prepacking=prepacking
+    )
 
 
 def as_block(block: Any) -> Block | None:

@@ -43,6 +43,7 @@ class Scaling(NamedTuple):
     format: Format
     zero: View | None = None
     tensor_scale: View | None = None
+    order: View | None = None
 
     def applied(self, codes: Matrix) -> Matrix:
         """For the matrix of the codes, which has the shape of the values."""
@@ -112,6 +113,8 @@ class Request:
         for name, view, scaling in zip("ab", (self.a, self.b), self.scalings, strict=True):
             if scaling is None:
                 as_dtype(view.dtype, name, FACTOR_TYPES)
+            elif scaling.order:
+                raise ValueError(f"{name} has an order, which products do not take yet: dequantize it")
         out = as_dtype(self.out.dtype, "out", RESULT_TYPES)
         if out is i32 and (self.a.dtype, self.b.dtype, *self.scalings) != (i8, i8, None, None):
             raise TypeError("only a product of two plain int8 arrays gives int32: choose a float type for the result")

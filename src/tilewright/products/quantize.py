@@ -1,4 +1,4 @@
-"""`quantize` and `Quantized`."""
+"""`quantize`."""
 
 from __future__ import annotations
 
@@ -8,31 +8,16 @@ from typing import Any
 
 from tilewright.arrays.dtypes import BYTE_TYPES, DType, as_dtype, bf16, e2m1, e2m1x2, e8m0, f16, f32, f64
 from tilewright.arrays.view import View
-from tilewright.formats.array import QuantizedArray, swapped
+from tilewright.formats.array import swapped
 from tilewright.formats.format import Block, Format, as_block, scale_shape, unpacked_shape
-from tilewright.kernels.quantize import dequantizing, quantizing
+from tilewright.kernels.quantize import quantizing
 from tilewright.matrix import Matrix
+from tilewright.products.weights.quantized import Quantized
 from tilewright.runtime.dispatch import run
 from tilewright.runtime.op import Op
 from tilewright.targets.launch import Schedule
 
 _PLAIN_TYPES = (f16, bf16, f32, f64)
-
-
-class Quantized(QuantizedArray):
-    """Narrow codes with a scale for each block of them: the values are `data * scale`. An operand of `matmul`.
-
-    Args:
-        data: An array of int8, fp8, fp6 or fp4 codes. uint8 holds fp4 two to a byte, unless `dtype` says otherwise.
-        scale: An array of the same library, with an element for each block. uint8 holds e8m0.
-        block: The rows and columns that share a scale, with -1 for a whole axis; None if there is a single scale.
-        dtype: The type of the codes in uint8 data, one to a byte; "e2m1x2" is packed fp4.
-        packed_axis: The axis along which packed fp4 values pair up: -1 or -2.
-    """
-
-    def dequantize(self, dtype: Any = "f32", *, target: str | None = None, stream: Any = None) -> Any:
-        """The values, as a new array of f16, bf16, f32 or f64. `target` and `stream` are as for `matmul`."""
-        return run(_Dequantizing, {"data": self}, (), (target, dtype), stream)
 
 
 def quantize(
@@ -97,17 +82,6 @@ class _Quantizing(_Recoding):
         source, codes = self.along_rows(_matrix("x", x)), self.along_rows(_codes(data, scale, format))
         self.schedule = quantizing(source, codes, block[::-1] if block and self.is_flipped else block, self.target.chip)
         self.finish = lambda made: Quantized.unchecked(self.turned(made, 0), self.turned(made, 1), format)
-
-
-class _Dequantizing(_Recoding):
-    def __init__(self, views: Any, formats: Any, target: Any, dtype: Any) -> None:
-        super().__init__(views, formats, target)
-        (data, scale), format = views.values(), formats["data"]
-        format.check(data, scale, None, "this array")
-        shape = unpacked_shape(data.shape, format.packing)
-        out = self.along_rows(_matrix("out", self.result("out", as_dtype(dtype, "dtype", _PLAIN_TYPES), shape)))
-        self.schedule = dequantizing(self.along_rows(_codes(data, scale, format)), out, self.target.chip)
-        self.finish = lambda made: self.turned(made, 0)
 
 
 def _swap(sizes: tuple[int, ...]) -> tuple[int, ...]:

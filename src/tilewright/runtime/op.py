@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import Any, ClassVar
 
 from tilewright.arrays.view import View
+from tilewright.formats.array import PARTS
 from tilewright.formats.format import Format
 from tilewright.integers import round_up
 from tilewright.matrix import Matrix
@@ -59,10 +60,10 @@ class Op(ABC):
         stored, format = self.views[name], self.formats.get(name)
         if format is None:
             return stored, None
-        scale, zero = self.views[f"{name}.scale"], self.views.get(f"{name}.zero")
-        format.check(stored, scale, zero, name)
-        values = replace(stored, dtype=format.dtype, shape=format.values_shape(stored.shape))
-        return values, Scaling(scale, format, zero, self.views.get(f"{name}.tensor_scale"))
+        parts = {part: view for part in PARTS if (view := self.views.get(f"{name}.{part}"))}
+        parts |= {part: format.qparam_view(parts[part], stored) for part in ("scale", "zero") if part in parts}
+        format.check(data := format.data_view(stored), parts, name)
+        return replace(data, dtype=format.dtype, shape=format.values_shape(data.shape)), Scaling(format=format, **parts)
 
     @property
     def slots(self) -> Sequence[str]:

@@ -1,0 +1,1 @@
+"""`Quantized`, and what is done to one outside a product: prepacking, dequantising, saving and loading."""
