@@ -22,7 +22,7 @@ import typer
 from scipy.optimize import least_squares
 from survey import FORMAT, PROBLEM_FIELDS, forcing
 
-from tilewright.arrays.view import CPU
+from tilewright.arrays.view import Device
 from tilewright.bench.case import Case
 from tilewright.kernels import instances_for
 from tilewright.kernels.gpu import cost
@@ -87,7 +87,7 @@ def read(path: Path) -> Iterator[Contest]:
     instances = {each.name: each for each in instances_for(chip)}
     for number, line in enumerate(lines):
         case = Case(**dict(zip(PROBLEM_FIELDS, line["problem"], strict=True)))
-        problem = case.problem(CPU).normalised("default")
+        problem = case.problem(Device("cuda")).normalised("default")
         for regime in ("burst", "sustained"):
             samples = [
                 _sample(instances[name], split, problem, chip, microseconds * 1e-6)

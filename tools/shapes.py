@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.bench.case import Case
+from tilewright.bench.case import BLOCK_FP8, Case
 from tilewright.integers import round_up
 
 Sizes = tuple[int, int, int, int]  # m, n, k and the batch
@@ -41,6 +41,9 @@ def _gpu_sizes(shape: str, dice: Dice) -> Sizes:
             return (sequence, sequence, head, batch) if dice.random() < 0.5 else (sequence, head, sequence, batch)
         case "decode":
             return size(1, 128), width(512, 32768), width(1024, 16384), 1
+        case "few_rows" | "some_rows" | "many_rows":
+            least, most = {"few_rows": (1, 16), "some_rows": (17, 160), "many_rows": (161, 4096)}[shape]
+            return size(least, most), size(1024, 32768, dice.choice((64, 128, 256))), size(1024, 16384, 128), 1
         case "deep_k":
             return size(8, 512, 8), size(8, 1024, 8), width(4096, 131072), 1
         case "gram":
@@ -81,6 +84,7 @@ class Kind(NamedTuple):
 
 
 PORTABLE = "portable"  # a kind on which only the tiled family competes, as on GPUs other than Hopper
+_FOUR_BITS = ("int4", "int4", "mxfp4", "nvfp4")
 GPU_KINDS = {
     "large": Kind(("large",)),
     "medium": Kind(("medium", "medium", "tall", "prefill"), ("bf16 NT", "bf16 NT", "bf16 NN")),
@@ -92,6 +96,13 @@ GPU_KINDS = {
     "f64_complex": Kind(("wide",), ("f64 NN", "f64 NN", "c64 NN", "c128 NN")),
     "8_bit": Kind(("large", "medium", "decode", "decode"), ("e4m3 NT", "e4m3 NT", "i8 NT")),
     "fused": Kind(("medium", "tall", "decode"), ("bf16 NT",), ("bias_gelu", "swiglu")),
+    "4_bit_decode": Kind(("few_rows",), ("bf16 NT",), (*_FOUR_BITS, "nf4")),
+    "4_bit_batch": Kind(("some_rows",), ("bf16 NT",), _FOUR_BITS),
+    "4_bit_prefill": Kind(("many_rows",), ("bf16 NT",), _FOUR_BITS),
+    "8_bit_weights": Kind(
+        ("few_rows", "few_rows", "some_rows", "some_rows", "many_rows"), ("bf16 NT",), ("int8", "fp8")
+    ),
+    BLOCK_FP8: Kind(("some_rows", "many_rows", "many_rows"), ("e4m3 NT",), (BLOCK_FP8,)),
     PORTABLE: Kind(("medium", "small", "decode", "deep_k", "attention"), ("bf16 NT", "bf16 NN", "f32 NN")),
 }
 _CPU_FORMS = tuple(f"{dtype} {layout}" for dtype in ("f32", "f64", "bf16") for layout in ("NN", "NT", "TN"))
@@ -110,5 +121,7 @@ def draw(on_gpu: bool, seed: int, count: int, kinds: Sequence[str] = ()) -> list
         m, n, k, batch = sizes(shape, dice)
         if name == "8_bit":  # as TMA wants them
             n, k = round_up(n, 16), round_up(k, 16)
+        if op == BLOCK_FP8:  # so that the activations' scales, which run along M, are aligned
+            m = round_up(m, 4)
         cases.append(Case(m, n, k, batch, *form.split(), op=op, group=name))
     return cases

@@ -1,6 +1,6 @@
 """Time the model's pick and its rivals on problems drawn at random, and say how much time the picks lose.
 
-    python tools/survey.py --suite --count 450 --seconds 260 --out survey.jsonl
+    python tools/survey.py --suite full --count 450 --seconds 260 --out survey.jsonl
 
 On a GPU it needs the `cuda` extra and a CUDA build of torch. Results are not checked, and GPU times are short bursts
 from a cold L2: they rank instances, and are no benchmark. The best few of long products also run at the power limit.
@@ -30,7 +30,8 @@ from shapes import PORTABLE, draw
 from tilewright.bench import suites
 from tilewright.bench.case import Case
 from tilewright.bench.devices import default_target, open_rig
-from tilewright.bench.workload import Workload
+from tilewright.bench.measure import workload_type
+from tilewright.formats.array import QuantizedArray
 from tilewright.kernels import instances_for
 from tilewright.kernels.gpu.hopper.sliced import Sliced
 from tilewright.kernels.gpu.scheduler import Grid
@@ -43,7 +44,8 @@ from tilewright.targets.target import Target
 
 FORMAT = 1
 PROBLEM_FIELDS = ("m", "n", "k", "batch", "dtype", "layout", "op", "group")
-_SLOTS = ("a", "b", "out", "c", "bias")  # a dual GEMM's second b goes as c
+# A dual GEMM's second b goes as c.
+_SLOTS = ("a", "b", "out", "c", "bias", "a.scale", "b.scale", "b.zero", "b.tensor_scale")
 _SLACK, _MOST_TRIALS = 1.6, 40  # rivals are estimated within this factor of the pick
 _VARIETY = 0.025  # each further split of an instance counts as this much slower, so that more instances get a trial
 _BURST_SECONDS, _MOST_CALLS = 250e-6, 24
@@ -174,10 +176,12 @@ def _sustained_timer(calls: list[Call], seconds: float) -> Callable[[], float]:
 def measure(case: Case, rig: Any, listed: list[Trial], sustain: bool) -> dict[str, Any]:
     """A problem's line. Only those of the suite have an origin."""
     on_gpu = rig.target.device.kind == "cuda"
-    sets = Workload(case, rig, sets=min(rig.set_count(case.traffic), _MOST_CALLS)).sets
+    sets = workload_type(case)(case, rig, sets=min(rig.set_count(case.traffic), _MOST_CALLS)).sets
 
     def addresses(x: Any) -> tuple[int, ...]:
-        arrays = (x.a, x.b, x.out, x.up, x.bias)
+        a, b = (each.data if isinstance(each, QuantizedArray) else each for each in (x.a, x.b))
+        qparams = (getattr(getattr(x, factor), part, None) for factor, part in (slot.split(".") for slot in _SLOTS[5:]))
+        arrays = (a, b, x.out, x.up, x.bias, *qparams)
         return tuple(0 if each is None else each.data_ptr() if on_gpu else each.ctypes.data for each in arrays)
 
     def table(indices: Sequence[int], times: list[float]) -> dict[str, dict[str, float]]:
@@ -204,17 +208,17 @@ def main(
     seed: int = 0,
     count: int = 40,
     kind: list[str] = typer.Option([], help="A kind of problem in shapes.py; may be repeated."),  # noqa: B008
-    suite: bool = typer.Option(False, help="Start with the full suite, as a test set that no fit sees."),
+    suite: str = typer.Option("", help="Start with this suite, such as full or llm, as a test set that no fit sees."),
     seconds: float = typer.Option(inf, help="Start no problem after this long."),
     out: Path | None = None,
 ) -> None:
     name, deadline = default_target(), time.monotonic() + seconds
     try:
         cases = draw(name == "cuda", seed, count, kind)
+        if suite:
+            cases[:0] = [each for each in suites.load(suite, running_target(name).device) if not each.is_interaction]
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
-    if suite:
-        cases[:0] = [each for each in suites.load("full", running_target(name).device) if not each.is_interaction]
     with multiprocessing.get_context("spawn").Pool(len(allowed_cores())) as pool:
         listings = pool.map(partial(_trials_on, name), cases, 4)
         schedules = {tuple(each.kernel for each in x.schedule.launches): x.schedule for y in listings for x in y}
@@ -237,7 +241,7 @@ def main(
             credit += (time.monotonic() - start) * (_SUSTAINED_SHARE - ("sustained" in line)) * (not case.origin)
             times = [(time, name, split) for name, each in line["burst"].items() for split, time in each.items()]
             losses.append(times[0][0] / min(times)[0])
-            print(f"{case!s:36}{losses[-1]:.2f}  {' '.join(times[0][1:])}, best {' '.join(min(times)[1:])}")
+            print(f"{case!s:30}{case.op:10}{losses[-1]:.2f}  {' '.join(times[0][1:])}, best {' '.join(min(times)[1:])}")
     loss = statistics.geometric_mean(losses or [1])
     print(f"{rig.target.title}: on {len(losses)} problems the pick takes {loss:.3f} of the best time")
 

@@ -8,14 +8,16 @@ from tilewright.bench import suites
 
 @pytest.mark.parametrize("device", [CPU, Device("cuda")])
 def test_a_random_suite_has_fresh_sizes_of_each_rows_kind(device):
-    full, first, again, other = suites.load("full", device), *(suites.load("random", device, seed=s) for s in (1, 1, 2))
+    full = suites.load("full", device) + suites.load("llm", device)
+    first, again, other = (suites.load("random", device, seed=seed) for seed in (1, 1, 2))
     assert first == again != other
     assert sum(row.shape != drawn.shape for row, drawn in zip(full, first, strict=True)) > 0.9 * len(full)
     for row, drawn in zip(full, first, strict=True):
         assert (drawn.group, drawn.op, drawn.dtype, drawn.layout) == (row.group, row.op, row.dtype, row.layout)
         for was, now in zip((row.m, row.n, row.k), (drawn.m, drawn.n, drawn.k), strict=True):
             assert was / 2 <= now <= 2 * was
-            assert was <= 8 or (was % 8 == 0) == (now % 8 == 0)
+            assert was <= 8 or (was % 8 == 0) == (now % 8 == 0) or (row.weight_format and now == drawn.m)
+        assert (drawn.m <= 16) == (row.m <= 16) or row.group != "4_bit_decode"
     assert suites.load("random", device, ["large"], 1) == [each for each in first if each.group == "large"]
 
 

@@ -4,17 +4,22 @@ from dataclasses import dataclass, replace
 from math import comb, prod
 from typing import Any
 
-from tilewright.arrays.dtypes import DType, as_dtype, result_type
-from tilewright.arrays.view import CPU, Device, View
+from tilewright.arrays.dtypes import DType, as_dtype, bf16, e4m3, f16, f32, i16, i32, result_type, u8
+from tilewright.arrays.view import ALIGNMENT, CPU, Device, View
 from tilewright.bench import memory
 from tilewright.bench.operands import Terms
-from tilewright.formats.format import Format
+from tilewright.formats.format import CHUNK, Format, scale_shape
+from tilewright.formats.schemes import SCHEMES
 from tilewright.graph.activations import silu
 from tilewright.graph.expression import Product
+from tilewright.integers import ceil_div, round_up
 from tilewright.planning.request import Request, Scaling, kind_of
 from tilewright.problem import Gemm
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
+BLOCK_FP8 = "block_fp8"  # activations in the format below, by a weight of the fp8 scheme
+FP8_ACTIVATIONS = Format(e4m3, f32, (1, 128), (1, 1))
+WEIGHT_OPS = (*SCHEMES, BLOCK_FP8)
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,10 @@ class Storage:
 
 @dataclass(frozen=True)
 class Case:
-    """`batch` products of [m, k] by [k, n]. Layouts are row-major: NT is `a @ w.T`."""
+    """`batch` products of [m, k] by [k, n]. Layouts are row-major: NT is `a @ w.T`.
+
+    Where `op` is one of `WEIGHT_OPS`, b is a prepacked weight of that scheme, and `dtype` is the type of a.
+    """
 
     m: int
     n: int
@@ -75,6 +83,8 @@ class Case:
     def __post_init__(self) -> None:
         if self.layout not in LAYOUTS:
             raise ValueError(f"unknown layout '{self.layout}': use one of {', '.join(LAYOUTS)}")
+        if self.weight_format:
+            self._check_weight(self.weight_format)
         for name, operand in (("lda", "a"), ("ldb", "b"), ("ldc", "out")):
             if (stored := self.storage[operand]).leading < stored.length:
                 raise ValueError(
@@ -82,8 +92,21 @@ class Case:
                     f"each stored row of {operand} has {stored.length} elements"
                 )
 
+    def _check_weight(self, format: Format) -> None:
+        as_dtype(self.dtype, f"the activations of {self.op}", (e4m3,) if self.op == BLOCK_FP8 else (f16, bf16, f32))
+        if (self.layout, self.batch, self.lda, self.ldb, self.ldc) != ("NT", 1, None, None, None):
+            raise ValueError(f"{self.op} is one product in layout NT, and takes no batch or leading dimension")
+        if self.k % (depth := format.scale_block[1]):
+            raise ValueError(f"{self.op} has blocks of {depth} along K, so k must be a multiple of that, not {self.k}")
+
     def __str__(self) -> str:
         return f"{self.shape} {self.dtype} {self.layout}"
+
+    @property
+    def weight_format(self) -> Format | None:
+        """Of a quantised b as [N, K], before it is prepacked."""
+        scheme = SCHEMES.get("fp8" if self.op == BLOCK_FP8 else self.op)
+        return scheme and scheme.format(self.element)
 
     @property
     def shape(self) -> str:
@@ -116,6 +139,8 @@ class Case:
             if self.op == "backward":
                 return {"a": x, "b": flat, "out": x, "c": dense}
             return {"a": x, "b": Storage(self.element, (), 0, 0), "out": flat}
+        if self.weight_format:
+            return self._weight_storage(self.weight_format)
 
         def matrix(dtype: DType, rows: int, columns: int, leading: int | None, order: str) -> Storage:
             lines, length = (rows, columns) if order == "N" else (columns, rows)
@@ -130,6 +155,27 @@ class Case:
             **({"bias": Storage(self.result, (), self.n, self.n)} if self.op == "bias_gelu" else {}),
         }
 
+    def _weight_storage(self, format: Format) -> dict[str, Storage]:
+        """By slot, with b as [N, K]. The activations' scales run along M, as cuBLAS wants them."""
+
+        def matrix(dtype: DType, rows: int, columns: int) -> Storage:
+            return Storage(dtype, (rows,), columns, columns)
+
+        blocks = scale_shape((self.n, self.k), format.block)
+        found = {
+            "a": matrix(self.element, self.m, self.k),
+            "b": matrix(u8 if format.dtype.is_packed else format.dtype, self.n, self.k // format.packing[1]),
+            "out": matrix(self.result, self.m, self.n),
+            "b.scale": matrix(format.scale_dtype, *blocks),
+        }
+        if format.zero_dtype:
+            found["b.zero"] = matrix(format.zero_dtype, *blocks)
+        if self.op == BLOCK_FP8:
+            found["a.scale"] = replace(matrix(f32, blocks[1], self.m), transposed=True)
+        elif SCHEMES[self.op].has_tensor_scale:
+            found["b.tensor_scale"] = matrix(f32, 1, 1)
+        return found
+
     @property
     def flops(self) -> int:
         products = 2 if self.op == "swiglu" else 1
@@ -143,6 +189,10 @@ class Case:
     def request(self, device: Device) -> Request:
         """What the planner would see of freshly allocated operands."""
         views, terms = {name: each.view(device) for name, each in self.storage.items()}, self.terms
+        if self.weight_format:
+            b, of_b = _prepacked_transpose(views, self.weight_format)
+            of_a = Scaling(views["a.scale"], FP8_ACTIVATIONS) if self.op == BLOCK_FP8 else None
+            return Request(views["a"], b, views["out"], None, None, kind_of(1), None, None, None, (of_a, of_b))
         factors, scalings = [], []
         for name, block, conjugated in zip("ab", terms.blocks, terms.conjugated, strict=True):
             view, scale = views[name], views.get(f"{name}_scale")
@@ -165,3 +215,24 @@ class Case:
             for each in asked.matrices
         )
         return replace(asked, a=a, b=b, out=out, inputs=tuple(inputs))
+
+
+def _prepacked_transpose(views: dict[str, View], format: Format) -> tuple[View, Scaling]:
+    """Given the views of a weight's parts, by slot. It is what the planner sees of `prepack(weight).T`."""
+    data, scale, zero = views["b"], views["b.scale"], views.get("b.zero")
+    (n, _), k = data.shape, views["a"].shape[1]
+    if data.device != CPU:
+        format = format._replace(is_prepacked=True, padding=-k % (CHUNK // 2 * format.packing[1]))
+
+    def turned(qparam: View) -> View:
+        if not format.is_prepacked or format.scale_block[0] > 1:
+            return replace(qparam, shape=qparam.shape[::-1], strides=qparam.strides[::-1])
+        fields = format.fields(qparam.dtype)[1]
+        dtype = qparam.dtype if fields == 1 else {2: i16, 4: i32}[fields * qparam.dtype.size]
+        return View(
+            dtype, (ceil_div(qparam.shape[1], fields), n), (round_up(n, ALIGNMENT // dtype.size), 1), data.device
+        )
+
+    values = View(format.dtype, (k, n), (1, (k + format.padding) // format.packing[1]), data.device)
+    tensor_scale = View(f32, (), (), data.device) if "b.tensor_scale" in views else None
+    return values, Scaling(turned(scale), format.transposed, zero and turned(zero), tensor_scale)

@@ -1,20 +1,25 @@
 """Our kernel on one problem, beside its peers."""
 
 from tilewright.bench.case import Case
+from tilewright.bench.interaction import InteractionWorkload
+from tilewright.bench.operands import Contender
 from tilewright.bench.results import Result, UnmeasuredError
 from tilewright.bench.rig import Rig
-from tilewright.bench.timing import ROUNDS, race
+from tilewright.bench.timing import ROUNDS, Timer, race
+from tilewright.bench.weights import WeightWorkload
 from tilewright.bench.workload import Workload
 from tilewright.planning.options import Options
 
 _OUTCLASSED = 1.5  # a peer that takes this many times another's time is not worth a race
 
 
-def measure(
-    case: Case, rig: Rig, options: Options | None = None, rounds: int = ROUNDS, kind: type[Workload] = Workload
-) -> Result:
+def workload_type(case: Case) -> type[Workload]:
+    return InteractionWorkload if case.is_interaction else WeightWorkload if case.weight_format else Workload
+
+
+def measure(case: Case, rig: Rig, options: Options | None = None, rounds: int = ROUNDS) -> Result:
     """Check our call on a problem, and race it against each peer that could be the fastest."""
-    options = options or Options()
+    options, kind = options or Options(), workload_type(case)
     with Result(case).attempt() as result:
         try:
             result.kernel = kind.plan(case, rig, options).choice
@@ -33,5 +38,16 @@ def measure(
         races = {name: race(ours, rivals[name], rounds) for name in close}
         result.peer_seconds = times | {name: each.rival_seconds for name, each in races.items()}
         result.peer, result.race = min(races.items(), key=lambda pair: pair[1].speed_up)
-        result.seconds, result.note = result.race.seconds, "; ".join(refusals)
+        remarks = [_time_beside(result, ours, workload, *each) for each in workload.bystanders().items()]
+        result.seconds, result.note = result.race.seconds, "; ".join(refusals + remarks)
     return result
+
+
+def _time_beside(result: Result, ours: Timer, workload: Workload, name: str, bystander: Contender) -> str:
+    """One round of a race, and what came of it."""
+    try:
+        outcome = race(ours, workload.timers(beside=(bystander,))[0], rounds=1)
+    except Exception as error:  # it is another library's code, which may fail in any way
+        return f"{name} is absent ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
+    result.peer_seconds[name] = outcome.rival_seconds
+    return f"the speed-up over {name} is {outcome.speed_up:.2f}"

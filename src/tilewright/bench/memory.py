@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.arrays.dtypes import ARRAY_TYPES, as_dtype
+from tilewright.arrays.dtypes import ARRAY_TYPES, DType, as_dtype
 
 HEADROOM = 3  # times the operands' size, for the checker, workspaces and the peers' wider copies
 POISON = 0xFF  # bytes of which make a NaN in any IEEE format
@@ -42,6 +42,19 @@ def from_tensor(tensor: Any) -> Any:
 def as_bytes(array: Any) -> Any:
     """A view of an array whose last axis has no gaps."""
     return array.view(library(array).uint8)
+
+
+def typed(flat: Any, dtype: DType) -> Any:
+    return flat.view(dtype.numpy if _on_host(flat) else getattr(_torch(), dtype.long_name))
+
+
+def as_f64(array: Any) -> Any:
+    return array.astype(np.float64) if _on_host(array) else array.float().double()
+
+
+def copied(array: Any) -> Any:
+    """In the same order."""
+    return array.copy("K") if _on_host(array) else array.clone()
 
 
 def strided(flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:

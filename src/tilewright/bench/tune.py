@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from tilewright.bench.case import Case
+from tilewright.bench.measure import workload_type
 from tilewright.bench.results import Result, UnmeasuredError
 from tilewright.bench.rig import Rig
 from tilewright.bench.sweep import fastest_first, forced, supporting, trial
@@ -48,7 +49,7 @@ def tune(case: Case, rig: Rig, options: Options | None = None, rounds: int = ROU
     with Tuning(case).attempt() as found:
         if not (kernels := contestants(case, rig, options)):
             raise UnmeasuredError("skipped", "no instance supports this problem")
-        workload = Workload(case, rig, options.math)
+        workload = workload_type(case)(case, rig, options.math)
         found.trials = [trial(workload, kernel, options, rounds) for kernel in kernels]
         if not (right := [each for each in found.trials if each.status == "ok"]):
             return Tuning(**vars(found.trials[0]), trials=found.trials)

@@ -62,7 +62,11 @@ class Workload:
     def __init__(
         self, case: Case, rig: Rig, math: str = "default", sets: int | None = None, fill: Fill = varied_scales
     ) -> None:
-        self.case, self.rig, self.math, self.sets = case, rig, math, _allocate(case, rig, sets, fill)
+        self.case, self.rig, self.math = case, rig, math
+        self.sets = self.allocate(sets, fill)
+
+    def allocate(self, count: int | None, fill: Fill) -> list[OperandSet]:
+        return _allocate(self.case, self.rig, count, fill)
 
     @staticmethod
     def plan(case: Case, rig: Rig, options: Options) -> Plan | InteractionOp:
@@ -84,6 +88,10 @@ class Workload:
 
     def offered_peers(self) -> dict[str, Contender]:
         return self.rig.peers(self.case, self.math)
+
+    def bystanders(self) -> dict[str, Contender]:
+        """Further peers, which are timed but never decide the speed-up."""
+        return {}
 
     def peers(self) -> tuple[dict[str, Contender], list[str]]:
         """Those that take the problem, and what the others say."""

@@ -25,6 +25,7 @@ def _present() -> str:
 
 
 def asm(
+    op: flags.Op = "matmul",
     m: flags.M = None,
     n: flags.N = None,
     k: flags.K = None,
@@ -41,7 +42,7 @@ def asm(
 ) -> None:
     """Print the assembly of the kernel that would run. Needs no device."""
     with reading_the_call():
-        if (case := flags.one_problem(dtype, layout, m=m, n=n, k=k, batch=batch)) is None:
+        if (case := flags.one_problem(op, dtype, layout, m=m, n=n, k=k, batch=batch)) is None:
             raise ValueError("asm needs a problem: give -m, -n and -k")
         assembler = assembling_target((target or _present()).lower())
         request = replace(

@@ -6,16 +6,18 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from tilewright.arrays.view import CPU
 from tilewright.bench import suites
+from tilewright.bench.ahead import compiling_ahead
 from tilewright.bench.case import Case
 from tilewright.bench.devices import open_rig
 from tilewright.bench.interaction import InteractionWorkload
-from tilewright.bench.measure import measure
-from tilewright.bench.results import Result, UnmeasuredError
+from tilewright.bench.measure import measure, workload_type
+from tilewright.bench.results import UnmeasuredError
 from tilewright.bench.rig import Rig
 from tilewright.bench.sweep import fastest_first, supporting, trial
 from tilewright.bench.timing import ROUNDS
-from tilewright.bench.workload import Workload, plan_for
+from tilewright.bench.workload import plan_for
 from tilewright.cli import budgets as budget_table
 from tilewright.cli import flags, records
 from tilewright.cli.flags import Task
@@ -26,7 +28,7 @@ from tilewright.planning.options import Options
 
 
 def bench(
-    op: Annotated[str, Option("--op", help="matmul, or interaction: DLRM's, of -m features of dim -k.")] = "matmul",
+    op: flags.OpOrInteraction = "matmul",
     m: flags.M = None,
     n: flags.N = None,
     k: flags.K = None,
@@ -58,10 +60,8 @@ def bench(
     of_a_product = any((layout, lda, ldb, ldc, split_k, batch_invariant, group, math != "default"))
     is_interaction = op.lower() == "interaction"
     with reading_the_call():
-        if op.lower() not in ("matmul", "interaction"):
-            raise ValueError(f"unknown --op '{op}': use matmul or interaction")
         check_destinations(save)
-        problem = m, n, k, batch, dtype, suite, seed is not None, is_interaction, of_a_product
+        problem = m, n, k, batch, dtype, suite, seed is not None, op.lower() != "matmul", of_a_product
         if budgets and any((*problem, instance, all_instances, save)):
             raise ValueError("--budgets has its own problems, and takes only --target, --rounds and --json")
         if is_interaction and (of_a_product or n not in (None, m)):
@@ -80,7 +80,7 @@ def bench(
         tasks = [Task(case, choice) for case in cases for choice in choices]
         deliver(_beside_peers(INTERACTION, tasks, rig, options, rounds), save, json)
     with reading_the_call():
-        case = flags.one_problem(dtype, layout, m=m, n=n, k=k, batch=batch, lda=lda, ldb=ldb, ldc=ldc)
+        case = flags.one_problem(op, dtype, layout, m=m, n=n, k=k, batch=batch, lda=lda, ldb=ldb, ldc=ldc)
         if all_instances and (case is None or instance is not None):
             raise ValueError("--all-instances takes one problem (-m, -n, -k), and no --instance")
         cases = flags.problems(case, suite, group, rig.target.device, seed)
@@ -94,11 +94,10 @@ def bench(
 
 
 def _beside_peers(command: str, tasks: Sequence[Task], rig: Rig, options: Options, rounds: int) -> dict[str, Any]:
-    def measured(task: Task) -> Result:
-        kind = InteractionWorkload if task.case.is_interaction else Workload
-        return measure(task.case, rig, task.options, rounds, kind)
-
-    results = work_through(tasks, measured)
+    if rig.target.device != CPU:  # where compiling would take longer than timing
+        with compiling_ahead((task[:2] for task in tasks), str(rig.target.device)):
+            pass
+    results = work_through(tasks, lambda task: measure(task.case, rig, task.options, rounds))
     rows = [records.rated(each, rig, options) for each in results]
     return records.document(
         command,
@@ -126,7 +125,7 @@ def _every_instance(case: Case, rig: Rig, options: Options, rounds: int) -> dict
         reasons = dict.fromkeys(str(each.reason) for each in plan_for(case, rig, options).candidates)
         fail(f"no instance supports {case}: {'; '.join(reasons)}", FAULT)
     try:
-        workload = Workload(case, rig, options.math)
+        workload = workload_type(case)(case, rig, options.math)
     except UnmeasuredError as error:
         fail(f"{case} is {error}", FAULT)
     trials = fastest_first(work_through(kernels, lambda kernel: trial(workload, kernel, options, rounds)))

@@ -8,7 +8,7 @@ from typer import Option
 from tilewright.arrays.dtypes import FACTOR_TYPES, as_dtype
 from tilewright.arrays.view import Device
 from tilewright.bench import suites
-from tilewright.bench.case import Case
+from tilewright.bench.case import BLOCK_FP8, WEIGHT_OPS, Case
 from tilewright.bench.logs.call import LoggedCall
 from tilewright.planning.options import MATH_MODES, Options
 from tilewright.products.interaction import TYPES
@@ -20,6 +20,9 @@ def _count(name: str, text: str) -> Any:
     return Option(name, min=1, max=1 << 48, metavar="N", help=text, show_default=False)
 
 
+_OPS = f"matmul, or a product by a quantised weight: {', '.join(WEIGHT_OPS)}"
+Op = Annotated[str, Option("--op", help=f"{_OPS}.")]
+OpOrInteraction = Annotated[str, Option("--op", help=f"{_OPS}; or interaction: DLRM's, of -m features of dim -k.")]
 M = Annotated[int | None, _count("-m", "Rows of the result.")]
 N = Annotated[int | None, _count("-n", "Columns of the result.")]
 K = Annotated[int | None, _count("-k", "Length of the sums.")]
@@ -35,7 +38,7 @@ Ldc = Annotated[int | None, _count("--ldc", "The same for the result.")]
 SplitK = Annotated[int | None, _count("--split-k", "Slices to cut K into; by default it is chosen.")]
 Instance = Annotated[str | None, Option("--instance", help="The kernel to use; by default it is chosen.")]
 BatchInvariant = Annotated[bool, Option("--batch-invariant", help="Sum in the batch-invariant order.")]
-Suite = Annotated[str | None, Option("--suite", help="quick (the default without a problem), full, random or sweep.")]
+Suite = Annotated[str | None, Option("--suite", help="quick (the default), full, llm, random or sweep.")]
 Seed = Annotated[int | None, Option("--seed", metavar="N", help="Of the random suite; by default 0.")]
 Groups = Annotated[list[str] | None, Option("--group", help="A group of the suite; may be repeated.")]
 Target = Annotated[
@@ -57,19 +60,23 @@ class Task(NamedTuple):
     call: LoggedCall | None = None
 
     def __str__(self) -> str:
-        direction = self.case.op if self.case.is_interaction else None
+        direction = self.case.op if self.case.is_interaction or self.case.weight_format else None
         return " ".join(filter(None, (str(self.call or self.case), direction, self.options.instance)))
 
 
-def one_problem(dtype: str | None, layout: str | None, **sizes: int | None) -> Case | None:
+def one_problem(op: str, dtype: str | None, layout: str | None, **sizes: int | None) -> Case | None:
     """The problem that the flags describe; None if none of them was given."""
     given: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
+    if (op := op.lower()) not in ("matmul", *WEIGHT_OPS):
+        raise ValueError(f"unknown --op '{op}': use matmul, one of {', '.join(WEIGHT_OPS)}, or in bench interaction")
+    if op != "matmul":
+        dtype, layout = dtype or ("e4m3" if op == BLOCK_FP8 else "bf16"), layout or "NT"
     if not given and dtype is None and layout is None:
         return None
     if not given.keys() >= {"m", "n", "k"}:
         raise ValueError("a problem needs all of -m, -n and -k")
     element = as_dtype("f32" if dtype is None else dtype, "--dtype")
-    return Case(dtype=element.name, layout="NN" if layout is None else layout.upper(), **given)
+    return Case(dtype=element.name, layout="NN" if layout is None else layout.upper(), op=op, **given)
 
 
 def problems(

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from rich.text import Text
 
 from tilewright.bench.budgets.reading import Reading
+from tilewright.bench.case import WEIGHT_OPS
 from tilewright.bench.logs.reading import LogEntry
 from tilewright.cli.figures import counted, duration, figure, standing
 from tilewright.cli.saved import ALL_INSTANCES, INTERACTION, Row, SavedRun, Total
@@ -53,12 +54,12 @@ def _excuse(row: Row) -> Text:
 
 
 def _named(row: Row) -> list[str]:
-    """An interaction has a direction where a product has a layout."""
-    return [*row.words[:2], row.words[3 if row.verdict else 2]]
+    """An interaction has a direction where a product has a layout, and a quantised weight has its scheme."""
+    return [*row.words[:2], row.words[3 if row.verdict or row.words[3] in WEIGHT_OPS else 2]]
 
 
 def _unmeasured(row: Row) -> Line:
-    return [*row.words[:3], *[row.kernel] * row.is_fault, _excuse(row)]
+    return [*_named(row), *[row.kernel] * row.is_fault, _excuse(row)]
 
 
 def header(machine: Mapping[str, str]) -> None:
@@ -157,7 +158,7 @@ def tunings(outcomes: Iterable[tuple[Row, int, float | None]]) -> None:
     def cells(row: Row, trials: int, gain: float | None) -> Line:
         if not row.seconds:
             return _unmeasured(row)
-        return [*row.words[:3], row.kernel, *_speed(row), str(trials), _ratio(gain)]
+        return [*_named(row), row.kernel, *_speed(row), str(trials), _ratio(gain)]
 
     _print((*_PROBLEM, "winner /split", *_SPEED, ">tried", ">over model"), starmap(cells, outcomes))
 

@@ -18,6 +18,7 @@ from tilewright.planning.tuning import TuningFileError, path_for, read_entries
 
 def tune(
     files: Files = None,
+    op: flags.Op = "matmul",
     m: flags.M = None,
     n: flags.N = None,
     k: flags.K = None,
@@ -37,7 +38,7 @@ def tune(
 ) -> None:
     """Find the fastest instances, and store them for later calls."""
     with reading_the_call():
-        case = flags.one_problem(dtype, layout, m=m, n=n, k=k, batch=batch, lda=lda, ldb=ldb, ldc=ldc)
+        case = flags.one_problem(op, dtype, layout, m=m, n=n, k=k, batch=batch, lda=lda, ldb=ldb, ldc=ldc)
         options = Options.checked(math.lower(), split_k, False, None)
         if files and (case or suite or group or options.math != "default"):
             raise ValueError("files name the problems and their math modes: give only --split-k and --target with them")

@@ -18,6 +18,10 @@ def _full(kind: str) -> list[Case]:
     return [Case(**row | {size: int(row[size]) for size in ("m", "n", "k", "batch")}) for row in rows]
 
 
+def _llm(kind: str) -> list[Case]:
+    return _full(f"llm_{kind}")
+
+
 def _quick(kind: str) -> list[Case]:
     """The first and the last problem in each group, which are the least alike.
 
@@ -39,7 +43,7 @@ _LAYERS = {
     "gpu": ("bf16", ((6144, 4096, "Llama-3 8B QKV"), (4096, 14336, "Llama-3 8B down"))),
     "cpu": ("f32", ((2304, 768, "GPT-2 QKV"), (768, 3072, "GPT-2 down"))),
 }
-SUITES = {"quick": _quick, "full": _full, "random": _full, "sweep": _sweep}
+SUITES = {"quick": _quick, "full": _full, "llm": _llm, "random": lambda kind: _full(kind) + _llm(kind), "sweep": _sweep}
 
 
 def load(suite: str, device: Device, groups: Sequence[str] = (), seed: int | None = None) -> list[Case]:

@@ -4,10 +4,12 @@ from dataclasses import replace
 from math import gcd, prod
 from random import Random
 
-from tilewright.bench.case import Case
+from tilewright.bench.case import BLOCK_FP8, Case
+from tilewright.integers import round_up
 
 _SPREAD = 1.5  # a size moves by up to this factor, either way
 _LAYER, _PIECE = 64, 8  # what sizes are multiples of in real layers, and where rows are 16 bytes
+_ROWS = {"4_bit_decode": (1, 16), "4_bit_batch": (17, 128), "4_bit_prefill": (129, 1 << 20)}
 
 
 def _near(size: int, dice: Random) -> int:
@@ -19,8 +21,21 @@ def _near(size: int, dice: Random) -> int:
     return grain * (count | 1 if grain < _PIECE < size else count)
 
 
+def _with_weight_like(case: Case, dice: Random) -> Case:
+    """Any number of rows that the group allows, by a weight of whole blocks. cuBLAS's blockwise fp8 asks for more."""
+    assert case.weight_format
+    least, most = _ROWS.get(case.group, (1, 1 << 20))
+    m = min(max(round(case.m * _SPREAD ** dice.uniform(-1, 1)), least), most)
+    n, k = map(round_up, (_near(case.n, dice), _near(case.k, dice)), case.weight_format.scale_block)
+    if case.op == BLOCK_FP8:
+        m, k = round_up(m, 4), round_up(k, 512)
+    return replace(case, m=m, n=n, k=k, origin="drawn")
+
+
 def like(case: Case, dice: Random) -> Case:
     """Equal sides of an interaction stay equal, and a batch keeps about its bytes."""
+    if case.weight_format:
+        return _with_weight_like(case, dice)
     m, n, k = sizes = [_near(size, dice) for size in (case.m, case.n, case.k)]
     n = m if case.op in ("forward", "backward") else n
     growth = (prod(sizes) / (case.m * case.n * case.k)) ** (2 / 3)
