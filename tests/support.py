@@ -31,6 +31,7 @@ BYTE_TYPES += [ml_dtypes.float6_e2m3fn, ml_dtypes.float6_e3m2fn, ml_dtypes.float
 LAYOUTS = ["NN", "NT", "TN", "TT"]
 
 SIMULATORS = ["sim:sm_80", "sim:gfx942", "sim:gfx1100", "sim:sm_90"]
+FOR_WEIGHTS = ("hopper_decoding", "direct")  # the instances that take only quantised weights
 SMALL_HOPPER = "sim:sm_90_of_two"  # with two SMs, so that a small product takes several waves
 with mock.patch.dict(GPUS, sm_90_of_two=replace(GPUS["sm_90"], sms=2, gpcs=(2,), max_cluster=2)):
     running_target(SMALL_HOPPER)  # which is remembered

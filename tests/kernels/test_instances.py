@@ -15,6 +15,7 @@ from support import (
     BYTE_TYPES,
     COMPLEX_TYPES,
     CUPY_GPU,
+    FOR_WEIGHTS,
     LAYOUTS,
     SIMULATORS,
     TORCH_GPU,
@@ -39,7 +40,7 @@ from support import (
 )
 
 CPUS = [f"cpu:{chip.name}" for chip in runnable_chips()]
-HOPPER_NAMES = [each.name for each in instances_for(GPUS["sm_90"])]
+HOPPER_NAMES = [each.name for each in instances_for(GPUS["sm_90"]) if not each.name.startswith(FOR_WEIGHTS)]
 
 
 @st.composite
@@ -140,9 +141,9 @@ def test_drawn_products_on_the_gpu(backend, side, data):
 @pytest.mark.every_simulator
 @on(*CPUS, *SIMULATORS)
 def test_every_instance_on_ragged_edges(backend):
-    """Hopper's own have larger tiles, and a test of their own."""
+    """Hopper's own and those for quantised weights have tests of their own."""
     names = {each.name for each in instances_for(running_target(backend.target).chip)}
-    tried = {name for name in names if name.startswith("hopper")}
+    tried = {name for name in names if name.startswith(("hopper", *FOR_WEIGHTS))}
     for sizes, layout, batch in (((35, 70, 136), "NT", ()), ((40, 72, 67), "TN", ()), ((5, 7, 9), "NN", (50,))):
         for dtype in (f16, f32):
             a, b = factors(*sizes, dtype, layout, batch, small_integers)

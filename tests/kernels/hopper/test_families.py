@@ -9,6 +9,7 @@ from tilewright.targets import GPUS
 
 from quantized import scale_shape, to_device, to_host, values_of
 from support import (
+    FOR_WEIGHTS,
     LAYOUTS,
     SMALL_HOPPER,
     TORCH_GPU,
@@ -30,7 +31,8 @@ from support import (
     widened,
 )
 
-NAMES = [each.name for each in instances_for(GPUS["sm_90"])]
+ALL = [each.name for each in instances_for(GPUS["sm_90"])]
+NAMES = [name for name in ALL if not name.startswith(FOR_WEIGHTS)]
 KINDS = [(bf16, bf16), (f16, f32), (e4m3, bf16), (i8, i32), (f32, f32), (f64, f64), (c64, c64), (c128, c128)]
 
 
@@ -66,7 +68,7 @@ def assert_exact(a, b, expected, target=SMALL_HOPPER, **options):
 
 def test_the_simulator_lists_the_cards_instances():
     a = np.zeros((64, 64), bf16)
-    assert sorted(each.name for each in tw.instances(a, a, all=True, target="sim:sm_90")) == sorted(NAMES)
+    assert sorted(each.name for each in tw.instances(a, a, all=True, target="sim:sm_90")) == sorted(ALL)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("hopper")])
