@@ -246,8 +246,11 @@ def quantizing(memory, cases):
     for source, dtype, block, shapes in cases:
         for x, _ in ((small_integers(shape, source), side) for shape in shapes for side in memory.sides()):
             print(memory.target, "quantize", dtype, x.shape, flush=True)
-            q = tw.quantize(memory.put(x), dtype, block=block, target=memory.target)
+            q = tw.quantize(memory.put(x), dtype, block=block, target=memory.target, search=False)
             assert_quantized(q, x, dtype, block)
+            if dtype == "e2m1":
+                found = tw.quantize(memory.put(x), dtype, block=block, target=memory.target)
+                np.testing.assert_array_equal(values_of(found), values_of(tw.quantize(x, dtype, block=block)))
             np.testing.assert_array_equal(to_host(q.dequantize(target=memory.target), f32), values_of(q, f32))
 
 

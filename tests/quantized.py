@@ -148,8 +148,9 @@ def assert_quantized(q, x, dtype, block=None, scale_dtype="f32"):
 
 
 def round_trip(backend, x, dtype, block=None, scale_dtype="f32", out=f32):
-    """Quantise and dequantise on a backend, and check both."""
-    q = tw.quantize(to_device(backend, x), dtype, block=block, scale_dtype=scale_dtype, target=backend.target)
+    """Quantise by the largest magnitudes and dequantise on a backend, and check both."""
+    options = {"block": block, "scale_dtype": scale_dtype, "target": backend.target}
+    q = tw.quantize(to_device(backend, x), dtype, search=dtype != "e2m1", **options)
     assert_quantized(q, x, dtype, block, scale_dtype)
     if out is not None:
         values = to_host(q.dequantize(out, target=backend.target), out)

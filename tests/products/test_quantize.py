@@ -175,10 +175,10 @@ def test_ties_round_as_after_a_true_division(backend, exponent):
     round_trip(backend, x, *KINDS["row"], out=None)
 
 
-def test_mx_scales_follow_the_largest_exponent_and_values_saturate():
+def test_without_a_search_mx_scales_follow_the_largest_exponent_and_values_saturate():
     x = np.zeros((3, 32), f32)
     x[0, :4], x[1, :2] = [7.9, -1, 0.25, 0.75], [0.125, 0.0625]
-    q = tw.quantize(x, "fp4", block=(1, 32), scale_dtype="e8m0")
+    q = tw.quantize(x, "fp4", block=(1, 32), scale_dtype="e8m0", search=False)
     assert q.scale.view(np.uint8).tolist() == [[127], [122], [0]]
     assert (q.data.dtype, q.data.shape, q.data[0, :2].tolist()) == (np.uint8, (3, 16), [0xA7, 0x20])
 
@@ -227,7 +227,9 @@ def test_kernels_assemble_without_spills(chip, name, monkeypatch, tmp_path):
         kernels.extend(launch.kernel for launch in schedule.launches)
         return lambda values, stream: None
 
-    monkeypatch.setattr(op, "find_target", lambda *_: SimpleNamespace(chip=target.chip, prepare=prepare))
+    monkeypatch.setattr(
+        op, "find_target", lambda *_: SimpleNamespace(chip=target.chip, prepare=prepare, read_back=lambda *_: None)
+    )
     tw.quantize(np.zeros((1024, 4096), bf16), dtype, block=block, scale_dtype=scale_dtype).dequantize(bf16)
     assert "ld.global.v" in assembled(target, kernels, tmp_path)
 
@@ -320,7 +322,7 @@ def test_a_quantized_array_can_be_copied_but_not_changed():
         (lambda: tw.quantize(torch.ones(4, requires_grad=True), "e4m3"), TypeError, "x requires grad"),
         (lambda: tw.quantize(X, "f16"), TypeError, "dtype has the unsupported type float16: use i8, e4m3"),
         (lambda: tw.quantize(X, ["e4m3"]), TypeError, "dtype has the unsupported type"),
-        (lambda: tw.quantize(X, "e4m3", scale_dtype="f16"), TypeError, "scale_dtype has .*: use f32, e8m0"),
+        (lambda: tw.quantize(X, "e4m3", scale_dtype="f64"), TypeError, "scale_dtype has .*: use f32, bf16"),
         (lambda: tw.quantize(X, "e4m3", block=32), TypeError, "block must be None, or rows and columns"),
         (lambda: tw.quantize(X, "e4m3", block=(1, 32.0)), TypeError, "block must be None"),
         (lambda: tw.quantize(X, "e4m3", block=(1, 0)), ValueError, "the sides of a block are from 1"),

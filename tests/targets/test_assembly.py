@@ -25,7 +25,9 @@ def supported(chip, name, *problem, **options):
 
 
 def names(chip, prefix):
-    return [each.name for each in instances_for(GPUS[chip]) if each.name.startswith(prefix) and "decoding" not in each.name]
+    return [
+        each.name for each in instances_for(GPUS[chip]) if each.name.startswith(prefix) and "decoding" not in each.name
+    ]
 
 
 KINDS = [

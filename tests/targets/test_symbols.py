@@ -56,6 +56,7 @@ def elsewhere(chip, monkeypatch):
     monkeypatch.setitem(CPUS, name, replace(CPUS[chip], name=name))
     monkeypatch.setattr(target, "can_run", lambda chip: True)
     monkeypatch.setattr(target.HostTarget, "prepare", prepare)
+    monkeypatch.setattr(target.HostTarget, "read_back", lambda *_: None)
     yield f"cpu:{name}"
     assert found
     assert not any(found.values())

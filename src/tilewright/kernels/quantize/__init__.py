@@ -1,7 +1,8 @@
-"""Quantising and dequantising: which launches do it, and how each cuts up the matrices.
+"""Quantising: which launches do it, and how each cuts up the matrices.
 
-Quantising is one launch wherever a block stays in the cache. Larger blocks take three: the maxima of their
-parts go to the workspace, the scales are found from those, and the values are then encoded.
+By the largest magnitudes it is one launch wherever a block stays in the cache. Larger blocks take three: the maxima of
+their parts go to the workspace, the scales are found from those, and the values are then encoded. A search takes one
+launch for the scales, and one for the codes.
 
 Codes are a `Matrix` with the shape of the values and a `scale`. Results are new arrays with contiguous rows.
 """
@@ -9,38 +10,79 @@ Codes are a `Matrix` with the shape of the values and a `scale`. Results are new
 from dataclasses import replace
 from math import gcd, prod
 
-from tilewright.arrays.dtypes import DType, f32, f64
-from tilewright.arrays.view import ALIGNMENT, contiguous_strides
+from tilewright.arrays.dtypes import e2m1, e2m1x2, f32, f64
+from tilewright.arrays.view import contiguous_strides
 from tilewright.formats.format import WHOLE, Block
 from tilewright.integers import ceil_div
-from tilewright.kernels.quantize.bodies import ScaleSearch, find_scales, recode
+from tilewright.kernels.operands import batch_arguments
+from tilewright.kernels.quantize.bodies import ScaleFinding, encode_values, find_scales
 from tilewright.kernels.quantize.cells import AxisCut, CellGrid, ThreadTile
-from tilewright.kernels.tensor import matrix_arguments
+from tilewright.kernels.quantize.search import RUN, Search, search_scales
+from tilewright.kernels.tensor import address_of, matrix_arguments
 from tilewright.matrix import Access, Matrix
 from tilewright.targets.chips import Chip, Cpu
-from tilewright.targets.launch import WORKSPACE, KernelSpec, Launch, Schedule
+from tilewright.targets.launch import WORKSPACE, Argument, KernelSpec, Launch, Schedule
 
 _THREADS = 256
 _LOADS = 4  # in flight for each work-item of a GPU; twice as many if they are of single elements or pairs
 _STEPS = 8  # over a cell on a GPU. A longer cell would have left the cache by its second sweep, and leaves SMs idle
 _CPU_CELL = (128, 1 << 16)  # the most rows, and values, of a cell on a CPU, for the same reasons
 _LONG_RUNS = 128  # a row of a cell with this many runs has several for each lane of a wave
+_SEARCHERS = 64  # in a workgroup; few, so that a weight with a scale for each row still spreads over the SMs
+_CPU_SEARCHED, _SECONDS_A_SEARCHED_VALUE = 1 << 14, 5e-9  # values in a thread's share
 
 
 def quantizing(x: Matrix, data: Matrix, block: Block | None, chip: Chip) -> Schedule:
-    """Without a `block`, one scale serves the whole batch."""
+    """By the largest magnitudes. Without a `block`, one scale serves the whole batch."""
     if block is None and (0 in x.shape or (_is_flat(x) and _is_flat(data))):
         x, data = _flat(x), _flat(data)
     assert data.scale
-    scale, element, sides = data.scale, data.dtype.plain, block or (WHOLE, WHOLE)
-    blocks = _blocks_as_cells(x, sides, data.block, chip)
+    return _scaling(x, data.scale, data.dtype.plain.largest, block, chip, data)
+
+
+def measuring(x: Matrix, scale: Matrix, largest: float, chip: Chip) -> Schedule:
+    """The one scale that takes the largest magnitude of a batch to `largest`."""
+    return _scaling(_flat(x) if 0 in x.shape or _is_flat(x) else x, scale, largest, None, chip)
+
+
+def searching(
+    x: Matrix, data: Matrix, block: Block, tensor_scale: Matrix | None, chip: Chip, *, tries_all: bool
+) -> tuple[Launch, ...]:
+    """A block is a stretch of one row or of one column."""
+    assert data.scale
+    lines, found = (x, data) if block[0] == 1 else (x.transposed, data.transposed)
+    (*batch, rows, columns), side = lines.shape, block[block[0] == 1]
+    side, across = (columns, 1) if side == WHOLE else (side, ceil_div(columns, side))
+    if not (blocks := prod(batch) * rows * across):
+        return ()
+    scale, zero = (Access(q.dtype, None, None, row_major=True) if q else None for q in (found.scale, found.zero))
+    assert scale
+    codes = e2m1x2 if data.dtype is e2m1 else data.dtype
+    config = Search(_read(lines, chip), scale, zero, codes, columns % RUN != 0, tries_all, len(batch))
+    threads, share = (1, ceil_div(_CPU_SEARCHED, side or 1)) if isinstance(chip, Cpu) else (_SEARCHERS, _SEARCHERS)
+    arguments = matrix_arguments("x", lines) | batch_arguments(tuple(batch))
+    for name, qparam in zip(("scale", "zero"), found.qparams, strict=False):
+        arguments |= matrix_arguments(name, qparam)
+    arguments |= {"rows": rows, "columns": columns, "side": side, "across": across, "blocks": blocks, "share": share}
+    shared: dict[str, Argument] = {"tensor_scale": address_of(tensor_scale)} if tensor_scale else {}
+    kernel, seconds = KernelSpec(search_scales, (config,), threads), prod(x.shape) * _SECONDS_A_SEARCHED_VALUE
+    search = Launch(kernel, ceil_div(blocks, share), arguments | shared, seconds=seconds)
+    return (search, _encoding(x, data, chip, shared)) if columns else (search,)
+
+
+def _scaling(
+    x: Matrix, scale: Matrix, largest: float, block: Block | None, chip: Chip, data: Matrix | None = None
+) -> Schedule:
+    """With `data` it also writes the codes."""
+    sides, packing = block or (WHOLE, WHOLE), data.block if data else (1, 1)
+    blocks = _blocks_as_cells(x, sides, packing, chip)
     if 0 in x.shape:  # a whole axis has a scale, however short it is
-        return Schedule((_finding(blocks, x, scale, element, chip),) if blocks.count else ())
+        return Schedule((_finding(blocks, x, scale, largest, chip),) if blocks.count else ())
     parts = _parted(blocks)
     if parts is blocks and (block or not blocks.batch):
-        if blocks.rows.side % data.block[0] or blocks.patch.width % data.block[1]:  # a byte spans two cells
-            return Schedule((_finding(blocks, x, scale, element, chip), _recoding(x, data, chip)))
-        return Schedule((_finding(blocks, x, scale, element, chip, data),))
+        if data and (blocks.rows.side % packing[0] or blocks.patch.width % packing[1]):  # a byte spans two cells
+            return Schedule((_finding(blocks, x, scale, largest, chip), _encoding(x, data, chip)))
+        return Schedule((_finding(blocks, x, scale, largest, chip, data),))
 
     dtype, shape = f64 if x.dtype is f64 else f32, (*parts.batch, parts.rows.results, parts.columns.results)
     maxima = Matrix(WORKSPACE, dtype, shape, contiguous_strides(shape), alignment=dtype.size)
@@ -48,15 +90,9 @@ def quantizing(x: Matrix, data: Matrix, block: Block | None, chip: Chip) -> Sche
     if block is None:
         maxima, scale = _flat(maxima), replace(scale, shape=(1, 1), strides=(0, 0))
     rows, columns = (WHOLE if side == WHOLE else cut.parts for side, cut in zip(sides, parts.cuts, strict=True))
-    launches.append(_finding(_blocks_as_cells(maxima, (rows, columns), (1, 1), chip), maxima, scale, element, chip))
-    return Schedule((*launches, _recoding(x, data, chip)), prod(shape) * dtype.size)
-
-
-def dequantizing(data: Matrix, out: Matrix, chip: Chip) -> Schedule:
-    assert data.scale
-    if _is_flat(data) and not any(data.scale.strides):
-        data, out = _flat(data), _flat(out)
-    return Schedule(() if 0 in out.shape else (_recoding(data, out, chip),))
+    launches.append(_finding(_blocks_as_cells(maxima, (rows, columns), (1, 1), chip), maxima, scale, largest, chip))
+    launches += [_encoding(x, data, chip)] if data else []
+    return Schedule(tuple(launches), prod(shape) * dtype.size)
 
 
 def _is_flat(matrix: Matrix) -> bool:
@@ -72,16 +108,12 @@ def _flat(matrix: Matrix) -> Matrix:
 
 def _read(matrix: Matrix, chip: Chip) -> Access:
     """A CPU loads as fast from any address, and so needs no kernel for each alignment."""
-    access = matrix.access.unaligned if isinstance(chip, Cpu) else matrix.access
-    return replace(access, scale=_scale_access(matrix))
+    return matrix.access.unaligned if isinstance(chip, Cpu) else matrix.access
 
 
 def _written(matrix: Matrix) -> Access:
-    return Access(matrix.dtype, None, 1, row_major=True, block=matrix.block, scale=_scale_access(matrix))
-
-
-def _scale_access(matrix: Matrix) -> Access | None:
-    return matrix.scale.broadcast_access if matrix.scale else None
+    scale, zero = (each.broadcast_access if each else None for each in (matrix.scale, matrix.zero))
+    return Access(matrix.dtype, None, 1, row_major=True, block=matrix.block, scale=scale, zero=zero)
 
 
 def _threads(chip: Chip) -> int:
@@ -92,7 +124,7 @@ def _widest(source: Matrix, packing: Block, chip: Chip) -> int:
     """The values in a run. A GPU has no masked vector loads, so there a row must be made of whole runs."""
     if isinstance(chip, Cpu):
         return 2 * chip.lanes(f32)
-    return max(source.access.vector * source.block[1], packing[1])
+    return max(source.access.vector, packing[1])
 
 
 def _patch(width: int, chip: Chip, *, along: bool) -> ThreadTile:
@@ -136,26 +168,23 @@ def _parted(blocks: CellGrid) -> CellGrid:
 
 
 def _finding(
-    tiling: CellGrid, x: Matrix, scale: Matrix, element: DType | None, chip: Chip, data: Matrix | None = None
+    tiling: CellGrid, x: Matrix, scale: Matrix, largest: float | None, chip: Chip, data: Matrix | None = None
 ) -> Launch:
-    """Without an `element` type it stores maxima in place of scales. With `data` it also writes the codes."""
+    """Without the `largest` code it stores maxima in place of scales. With `data` it also writes the codes."""
     scales, codes = _written(replace(scale, block=(1, 1))), _written(replace(data, scale=None)) if data else None
     blocks = (tiling.rows.blocks, tiling.columns.blocks)
-    config = ScaleSearch(_read(x, chip), scales, codes, element, tiling.patch, blocks, len(tiling.batch))
+    config = ScaleFinding(_read(x, chip), scales, codes, largest, tiling.patch, blocks, len(tiling.batch))
     arguments = matrix_arguments("x", x) | matrix_arguments("scale", scale)
     kernel = KernelSpec(find_scales, (config,), tiling.threads)
     return tiling.launch(kernel, arguments | (matrix_arguments("data", data) if data else {}))
 
 
-def _recoding(source: Matrix, target: Matrix, chip: Chip) -> Launch:
+def _encoding(x: Matrix, data: Matrix, chip: Chip, more: dict[str, Argument] | None = None) -> Launch:
     """A cell is one step of a wave, or a few pages of a CPU's rows."""
-    (*batch, rows, columns), packing = source.shape, max(source.block, target.block)
-    width, lanes = _widest(source, packing, chip), _LONG_RUNS
-    if not isinstance(chip, Cpu):
-        width, lanes = min(width, ALIGNMENT // target.dtype.size), chip.wave_size
+    (*batch, rows, columns), width = x.shape, _widest(x, data.block, chip)
     patch = _patch(width, chip, along=rows == 1)
-    side = lanes * patch.runs * width
+    side = (_LONG_RUNS if isinstance(chip, Cpu) else chip.wave_size) * patch.runs * width
     cuts = AxisCut(rows, ceil_div(rows, patch.rows), patch.rows), AxisCut(columns, ceil_div(columns, side), side)
     tiling = CellGrid(tuple(batch), *cuts, patch, _threads(chip))
-    kernel = KernelSpec(recode, (_read(source, chip), _written(target), patch, len(batch)), tiling.threads)
-    return tiling.launch(kernel, matrix_arguments("source", source) | matrix_arguments("target", target))
+    kernel = KernelSpec(encode_values, (_read(x, chip), _written(data), patch, len(batch)), tiling.threads)
+    return tiling.launch(kernel, matrix_arguments("x", x) | matrix_arguments("data", data) | (more or {}))
