@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import gcd
 
-from tilewright.arrays.dtypes import DType, e2m1x2, e8m0, f16, f32, nf4, u32
+from tilewright.arrays.dtypes import DType, e2m1x2, e8m0, f16, f32, i8, nf4, u8, u32
 from tilewright.builder import Builder, Value
 from tilewright.builder.fragments import VECTOR_BYTES
 from tilewright.formats.decoding import Decoder
@@ -41,9 +41,9 @@ def instructions_each(codes: Access, dtype: DType) -> float:
     """About how many it takes to decode one value."""
     scale = codes.qparam_types[0]
     is_scaled_in_f32 = scale is f32 or (scale, dtype) == (e8m0, f16)
-    unpacking = {nf4: 2, e2m1x2: 2.4}.get(codes.dtype, 1.4 if codes.dtype.is_packed else 2)
+    unpacking = {nf4: 2, e2m1x2: 2.4, i8: 2, u8: 2}.get(codes.dtype, 1.4)
     one_by_one = codes.dtype.is_packed and not codes.is_prepacked
-    return unpacking + (2 if is_scaled_in_f32 else 0.5 * len(codes.qparams)) + one_by_one
+    return unpacking + (1.5 if is_scaled_in_f32 else 0.5 * len(codes.qparams)) + one_by_one
 
 
 def stored_qparams(row: Tensor, columns: range, left: Value) -> list[Value]:
