@@ -29,7 +29,7 @@ class Access:
     field: DType | None = None
     is_prepacked: bool = False
 
-    @property
+    @cached_property
     def transposed(self) -> Access:
         turned = replace(self, row_stride=self.column_stride, column_stride=self.row_stride, block=self.block[::-1])
         scale, zero = (each and each.transposed for each in (self.scale, self.zero))

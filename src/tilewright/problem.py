@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 
 from tilewright.arrays.dtypes import DType, accumulator_for, bf16, f16, f32, f64, i32, promote
@@ -27,12 +27,20 @@ class Form:
     batch_rank: int
     math: str = "default"
 
-    @property
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Every instance looks a form up in caches of its own."""
+        return hash((self.a, self.b, self.out, self.epilogue, self.inputs))
+
+    @cached_property
     def operand(self) -> DType:
         """The type that holds the values of both factors, before their scales."""
         return promote(self.a.dtype, self.b.dtype)
 
-    @property
+    @cached_property
     def accumulator(self) -> DType:
         dtype = accumulator_for(self.a.dtype, self.b.dtype)
         return f32 if dtype is i32 and (self.a.is_encoded or self.b.is_encoded) else dtype
@@ -64,12 +72,12 @@ class Form:
         a, b = map(plain, (self.a, self.b), self.decodes_to)
         return replace(self, a=a, b=b)
 
-    @property
+    @cached_property
     def types(self) -> tuple[DType, DType, str]:
         """What the numerics table goes by."""
         return self.a.dtype, self.b.dtype, self.math
 
-    @property
+    @cached_property
     def epilogue_type(self) -> DType:
         """Sums of integers stay integers only on their way to i32. Else it is a float that holds them and `out`."""
         if self.out.dtype is i32:
@@ -77,40 +85,43 @@ class Form:
         sums = f32 if self.accumulator is i32 else self.accumulator
         return promote(sums, self.out.dtype) if self.out.dtype.is_complex or self.accumulator is i32 else sums
 
-    @property
+    @cached_property
     def is_scaled(self) -> bool:
         """Whether a factor has scales that cannot wait for the epilogue."""
         return self.a.scale is not None or self.b.scale is not None
 
-    @property
+    @cached_property
     def may_overflow_unscaled(self) -> bool:
         """Whether sums that have yet to be scaled can leave the range of f32, as the other factor has all of it."""
         is_wide = any(each.dtype in (bf16, f32) for each in (self.a, self.b))
         return (self._scales_late and self.is_scaled) or (is_wide and (self._scales_late or self.is_scaled))
 
-    @property
+    @cached_property
     def _scales_late(self) -> bool:
         return any(isinstance(node, Product) and node.scales for node in self.epilogue.walk())
 
-    @property
+    @cached_property
     def products(self) -> int:
         """Two in a dual product, whose sums meet in the epilogue."""
         return 1 + (self.a.is_dual or self.b.is_dual)
 
-    @property
+    @cached_property
     def has_epilogue(self) -> bool:
         return bool(self.epilogue.parts) or not isinstance(self.epilogue, Product)
 
-    @property
+    @cached_property
     def gate(self) -> Scalar | None:
         """The scalar which, if it turns out to be zero, forbids reading the factors."""
         gates = (node for node in self.epilogue.walk() if isinstance(node, Gated))
         return next((node.scale for node in gates if isinstance(node.term, Product)), None)
 
-    @property
+    @cached_property
     def unaligned(self) -> Form:
         """For kernels that make no use of the factors' alignment, so that one serves all."""
         return replace(self, a=self.a.unaligned, b=self.b.unaligned)
+
+
+_shared_form = lru_cache(1024)(Form)  # so that caches find it by its identity
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,7 +213,7 @@ class Gemm:
     def form(self) -> Form:
         inputs = tuple((each.slot, each.broadcast_access) for each in self.inputs)
         out = self.out.access.unaligned  # kernels test the result's alignment as they run
-        return Form(self.a.access, self.b.access, out, self.epilogue, inputs, len(self.batch_shape), self.math)
+        return _shared_form(self.a.access, self.b.access, out, self.epilogue, inputs, len(self.batch_shape), self.math)
 
     @cached_property
     def transposed(self) -> Gemm:

@@ -1,8 +1,9 @@
 """What Hopper's families share: a mainloop policy for the types, and factors repacked where TMA cannot reach them."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import lru_cache
-from typing import ClassVar
+from typing import Any, ClassVar, TypeVar, cast
 
 from tilewright.kernels.gpu.hopper.maps import MAX_BATCH_RANK
 from tilewright.kernels.gpu.hopper.policy import MainloopPolicy, policy_for, policy_of
@@ -11,6 +12,13 @@ from tilewright.kernels.instance import Instance
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Schedule
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def for_each_form(method: _Method) -> _Method:
+    """An instance's parts do not depend on the sizes, so each new size finds them made."""
+    return cast(_Method, lru_cache(4096)(method))
 
 
 def bytes_moved(problem: Gemm, factors: Factors) -> int:

@@ -10,7 +10,7 @@ from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.gpu import cost
 from tilewright.kernels.gpu.hopper import epilogue as store
 from tilewright.kernels.gpu.hopper.epilogue import warp_epilogue
-from tilewright.kernels.gpu.hopper.family import HopperInstance, bytes_moved
+from tilewright.kernels.gpu.hopper.family import HopperInstance, bytes_moved, for_each_form
 from tilewright.kernels.gpu.hopper.loaders import TmaLoader
 from tilewright.kernels.gpu.hopper.mainloops import Mainloop
 from tilewright.kernels.gpu.hopper.parts import loaders_for, mainloop_for
@@ -102,6 +102,7 @@ class Persistent(HopperInstance):
     def consumer_rows(self) -> int:
         return self.m // self.roles.cooperating
 
+    @for_each_form
     def widths(self, form: Form) -> range:
         """Those that a launch can choose from. Only plain sums narrow, and only where b has a line for each column.
 
@@ -114,9 +115,11 @@ class Persistent(HopperInstance):
         narrows = is_plain and not is_crowded and policy.is_k_major(form.b.transposed) and self.n % _NARROWING == 0
         return range(self.n, max(self.n - _NARROWING, 8) if narrows else self.n - 1, -step)
 
+    @for_each_form
     def loaders(self, form: Form, width: int) -> tuple[TmaLoader, TmaLoader]:
         return loaders_for(form, self.policy(form), (self.m, width), self.parts[::-1])
 
+    @for_each_form
     def mainloop(self, form: Form) -> Mainloop:
         return mainloop_for(self.policy(form), self.consumer_rows, self.n, self.widths(form))
 

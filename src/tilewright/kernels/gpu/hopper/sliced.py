@@ -15,7 +15,7 @@ from tilewright.builder.fragments import VECTOR_BYTES
 from tilewright.builder.hopper import WARP, WARPS, WGMMA_M, hopper_of
 from tilewright.integers import round_up
 from tilewright.kernels.gpu import cost
-from tilewright.kernels.gpu.hopper.family import HopperInstance, bytes_moved, repacking_for
+from tilewright.kernels.gpu.hopper.family import HopperInstance, bytes_moved, for_each_form, repacking_for
 from tilewright.kernels.gpu.hopper.fix_up import CooperativeFixUp
 from tilewright.kernels.gpu.hopper.loaders import TmaLoader
 from tilewright.kernels.gpu.hopper.mainloops import Mainloop
@@ -109,12 +109,15 @@ class Sliced(HopperInstance):
         """A producer warp beside the consumers, and any more that it takes to share out whole rows of f32 sums."""
         return round_up((max(self.m, self.n) // WGMMA_M * WARPS + 1) * WARP, lcm(WARP, self.n // 4))
 
+    @for_each_form
     def loaders(self, form: Form) -> tuple[TmaLoader, TmaLoader]:
         return loaders_for(form, self.policy(form), (self.m, self.n), left=int(self.is_swapped))
 
+    @for_each_form
     def mainloop(self, form: Form) -> Mainloop:
         return mainloop_for(self.policy(form), WGMMA_M, min(self.m, self.n))
 
+    @for_each_form
     def stages(self, form: Form, shared_bytes: int) -> Stages:
         """The driver keeps as much as the barriers take for each workgroup."""
         room = shared_bytes // self.resident - 2 * BARRIER_BYTES
