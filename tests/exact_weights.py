@@ -62,7 +62,9 @@ def exact_weight(name, shape, seed=0):
 def placed(backend, x, q, *, prepacked=True):
     """Activations and a weight, where a backend wants them."""
     if backend.is_gpu:
-        x, q = backend._put(x, {}), q.to("cuda")
+        x, data, scale = (backend._put(each, {}) for each in (x, q.data, q.scale))
+        zero, of_tensor = (each if each is None else backend._put(each, {}) for each in (q.zero, q.tensor_scale))
+        q = tw.Quantized(data, scale, q.block, dtype=q.dtype, zero=zero, tensor_scale=of_tensor)
     return x, tw.prepack(q, target=backend.target) if prepacked else q
 
 

@@ -29,7 +29,7 @@ from tilewright.kernels.gpu import cost
 from tilewright.planning.ranking import compile_cost_penalty
 from tilewright.targets import GPUS
 
-COLUMNS = ("persistent", "one_wave", "sliced", "tiled", "direct", "energy")
+COLUMNS = ("persistent", "one_wave", "sliced", "tiled", "decoding", "direct", "energy")
 TERMS = [field.name for field in fields(cost.Rates)]
 SHIPPED = np.array([astuple(getattr(cost, name.upper())) for name in COLUMNS])  # a table of rates, by column and term
 SURVEYS = sorted(Path(__file__).with_name("surveys").glob("*.jsonl"))

@@ -35,6 +35,7 @@ class Step(NamedTuple):
     copy_instructions: float = 0  # for each warp, where threads do the loading
     conversions: float = 0  # in instructions for each warp
     promotions: float = 0
+    is_scaled: bool = False  # whether block scales multiply its sums
     decoding: float = 0  # in instructions, of all its warps
     # The tensor cores idle during a lone warpgroup's other work, unless a second workgroup feeds them.
     lone_promotions: float = 0
@@ -80,6 +81,7 @@ class Rates:
     copy_instruction: float = 0
     conversion: float = 0
     promotion: float = 0
+    scaled_step: float = 0
     decoding: float = 0
     lone_decoding: float = 0
     lone_promotion: float = 0
@@ -120,7 +122,8 @@ def _column(name: str) -> Rates:
 
 
 # A persistent kernel with one wave has rates of its own, since neighbours then stay in step and their reads merge.
-PERSISTENT, ONE_WAVE, SLICED, TILED, DIRECT = map(_column, ("persistent", "one_wave", "sliced", "tiled", "direct"))
+PERSISTENT, ONE_WAVE, SLICED, TILED = map(_column, ("persistent", "one_wave", "sliced", "tiled"))
+DECODING, DIRECT = map(_column, ("decoding", "direct"))  # the sliced and the direct family, on quantised weights
 ENERGY = _column("energy")  # what each count takes of Hopper's power, in cycles at its limit
 
 
@@ -142,6 +145,7 @@ def _step_cycles(work: Work, rates: Rates) -> float:
         step.copy_instructions * rates.copy_instruction
         + step.conversions * rates.conversion
         + step.promotions * rates.promotion
+        + step.is_scaled * rates.scaled_step
     )
     decoding = step.decoding * rates.decoding + step.lone_decoding * rates.lone_decoding * alone
     math = rates.step + ((step.math_cycles * rates.math + issuing + idling * alone) ** 2 + decoding**2) ** 0.5

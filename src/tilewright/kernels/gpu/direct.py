@@ -24,7 +24,7 @@ from tilewright.kernels.gpu.chunks import (
     weights_as_b,
 )
 from tilewright.kernels.gpu.epilogue import StagedEpilogue, staged_bytes
-from tilewright.kernels.gpu.prefetching import prefetch_weights, prefetching_arguments
+from tilewright.kernels.gpu.prefetching import prefetch_activations, prefetch_weights, prefetching_arguments
 from tilewright.kernels.gpu.scheduler import Grid, SplitKScheduler, size_refusal
 from tilewright.kernels.gpu.tile import Tile
 from tilewright.kernels.instance import Instance
@@ -52,6 +52,7 @@ def direct_gemm(k: Builder, form: Form, config: DirectConfig) -> None:
     k.resident_groups = config.resident
     scheduler = SplitKScheduler(k, (rows, columns // form.products))
     tile = scheduler.tile(Operands(k, form, may_overflow=config.scales_sums and form.a.dtype is bf16), depth)
+    prefetch_activations(tile.operands)
     prefetch_weights(tile, depth)
     fragments = _DirectMainloop(tile, config).run(k.wave, waves)
     epilogue = StagedEpilogue(k, form, rows, columns, layers=waves)
@@ -202,6 +203,6 @@ def _config(instance: Direct, form: Form, chip: Gpu) -> DirectConfig | str:
 
 
 INSTANCES = (
-    *(Direct(8, n, waves) for n, waves in ((16, 4), (16, 8), (32, 4), (32, 8), (32, 16), (48, 6), (48, 12), (64, 8))),
-    *(Direct(16, n, waves) for n, waves in ((32, 4), (32, 8), (48, 12))),
+    *(Direct(8, n, waves) for n, waves in ((16, 8), (32, 4), (32, 8), (32, 16), (48, 6), (48, 12))),
+    *(Direct(16, 32, waves) for waves in (4, 8)),
 )

@@ -7,6 +7,7 @@ microseconds, so memory would otherwise idle for a good part of it, between one 
 from tilewright.arrays.dtypes import i32, i64
 from tilewright.kernels.gpu.cost import LINE_BYTES
 from tilewright.kernels.gpu.tile import Tile
+from tilewright.kernels.operands import Operands
 from tilewright.matrix import Matrix
 from tilewright.targets.launch import WORKSPACE, Argument
 
@@ -32,3 +33,12 @@ def prefetch_weights(tile: Tile, depth: int) -> None:
     for row in k.range(tile.corner[1] + k.thread, end, k.threads):
         for each in operands.bs:
             k.machine.prefetch_bytes(each.at(start, row), size)
+
+
+def prefetch_activations(operands: Operands) -> None:
+    """For a kernel that waits for each load of them. The threads of the first workgroups each ask for one line."""
+    k, line = operands.k.k, LINE_BYTES // operands.a.access.dtype.size
+    number = k.minimum(k.group, k.threads) * k.threads + k.thread
+    row, place = divmod(number, k.maximum(k.ceil_div(operands.k, line), 1))
+    with k.when((row < operands.m) & (k.group < k.threads) & (operands.k > 0)):
+        k.machine.prefetch_to_l2(operands.a.at(row, place * line))

@@ -59,7 +59,10 @@ class Mainloop(ABC):
     def step_cost(self, loaders: Sequence[TmaLoader], factors: Sequence[Pieces], cooperating: int) -> cost.Step:
         """When so many warpgroups multiply at a time."""
         loaded, requested = map(add, *(each.feeding(factors[each.factor]) for each in loaders))
-        return self._cost(loaders[0], loaders[1], cost.Step(0, 0, loaded, requested), is_lone=cooperating == 1)
+        is_scaled = self.policy.promotes and any(pieces[0].scale for pieces in factors)
+        return self._cost(
+            loaders[0], loaders[1], cost.Step(0, 0, loaded, requested, is_scaled=is_scaled), is_lone=cooperating == 1
+        )
 
     def _cost(self, left: TmaLoader, right: TmaLoader, step: cost.Step, *, is_lone: bool) -> cost.Step:
         policy, width = self.policy, self._chunk(right.outer)

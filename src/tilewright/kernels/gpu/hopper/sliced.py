@@ -80,6 +80,8 @@ class Sliced(HopperInstance):
     m: int
     n: int
 
+    rates = cost.SLICED
+
     @property
     def name(self) -> str:
         return f"hopper_sliced_{self.m}x{self.n}"
@@ -151,7 +153,7 @@ class Sliced(HopperInstance):
 
         def seconds(grid: Grid) -> float:
             work = cost.grid_work(grid, step, stages - 1, threads, resident, loads)
-            return cost.sustained(cost.seconds(work._replace(memory_bytes=moved), cost.SLICED, chip), work, chip)
+            return cost.sustained(cost.seconds(work._replace(memory_bytes=moved), self.rates, chip), work, chip)
 
         return min(
             ((seconds(grid), grid) for grid in self._grid(problem, chip, splits).regroupings()), key=itemgetter(0)

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from tilewright.kernels.gpu import cost
 from tilewright.kernels.gpu.chunks import weights_as_b
 from tilewright.kernels.gpu.hopper.family import HopperInstance
 from tilewright.kernels.gpu.hopper.maps import can_map
@@ -67,13 +68,15 @@ class _Decoding(HopperInstance):
 class DecodingSliced(_Decoding, Sliced):
     """For `m` rows of activations. Decoding is what takes the time, so an SM needs eight or more warps at it."""
 
+    rates = cost.DECODING
+
     @property
     def name(self) -> str:
         return f"hopper_decoding_sliced_{self.m}x{self.n}"
 
     @property
     def resident(self) -> int:
-        return {(16, 64): 3, (32, 64): 2, (48, 64): 3, (16, 128): 2}.get((self.m, self.n), 1)
+        return {(16, 64): 3, (32, 64): 2, (48, 64): 3}.get((self.m, self.n), 1)
 
     @property
     def stage_shape(self) -> tuple[int, int, int]:
@@ -98,7 +101,7 @@ class DecodingPersistent(_Decoding, Persistent):
 INSTANCES = (
     *(DecodingSliced(m, 64) for m in (16, 32, 48)),
     *(DecodingSliced(m, 128) for m in (16, 32, 48, 64, 96, 128)),
-    *(DecodingSliced(m, n) for m in (16, 32, 64) for n in (192, 256)),
-    *(DecodingPersistent(m, n) for m, n in ((128, 256), (128, 192), (128, 128), (192, 192), (192, 128), (256, 128))),
+    *(DecodingSliced(m, n) for m, n in ((16, 192), (32, 192), (16, 256), (64, 256))),
+    *(DecodingPersistent(m, n) for m, n in ((128, 256), (128, 192), (128, 128), (192, 192), (192, 128))),
     DecodingPersistent(128, 256, "m"),
 )
