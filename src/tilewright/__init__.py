@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tilewright.fusion.steps import Tiling
     from tilewright.products.interaction import dot_interaction, dot_interaction_backward, interaction_instances
     from tilewright.products.quantize import quantize
+    from tilewright.products.weights.files import load, save
     from tilewright.products.weights.quantized import Quantized, prepack
 
 __version__ = "0.1.0"
@@ -31,11 +32,13 @@ __all__ = [
     "instances",
     "interaction_instances",
     "ir",
+    "load",
     "matmul",
     "ops",
     "plan",
     "prepack",
     "quantize",
+    "save",
     "set_num_threads",
 ]
 
@@ -43,6 +46,7 @@ _MODULES = ("bench", "blas", "check", "ir", "ops", "torch")
 _HOMES = {
     "fuse": "fusion.fused",
     "Tiling": "fusion.steps",
+    **dict.fromkeys(("load", "save"), "products.weights.files"),
     "quantize": "products.quantize",
     **dict.fromkeys(("Quantized", "prepack"), "products.weights.quantized"),
     **dict.fromkeys(("dot_interaction", "dot_interaction_backward", "interaction_instances"), "products.interaction"),

@@ -92,6 +92,7 @@ class Matrix:
     zero: Matrix | None = None
     field: DType | None = None  # if each element holds several scales or zero points of this type, the first lowest
     is_prepacked: bool = False  # for a GPU, which then may round its values to the other factor's type
+    order: Matrix | None = None  # which k of the other factor each of its own meets; no family ever sees one
 
     @classmethod
     def of(cls, slot: str, view: View) -> Matrix:
@@ -129,10 +130,11 @@ class Matrix:
         return replace(self, shape=shape, strides=(*[0] * (len(shape) - len(strides)), *strides))
 
     def part(self, axis: int, start: int, stop: int) -> Matrix:
-        """The slice from `start` to `stop` along one axis, of a matrix with an element for each value."""
+        """The slice from `start` to `stop` along one axis: of the batch, unless each value has an element."""
         shape, shift = list(self.shape), start * self.strides[axis] * self.dtype.size
         shape[axis] = stop - start
-        return replace(self, shape=tuple(shape), alignment=gcd(self.alignment, shift), offset=self.offset + shift)
+        part = replace(self, shape=tuple(shape), alignment=gcd(self.alignment, shift), offset=self.offset + shift)
+        return part.with_qparams(lambda each: each.part(axis, start, stop))
 
     def emptied(self, axis: int) -> Matrix:
         """With no length along one axis, so that nothing of it is read: neither scales nor addresses."""

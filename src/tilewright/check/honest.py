@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.arrays.dtypes import DType
 from tilewright.check.claim import Claim
-from tilewright.check.precision import PROMOTION_DEPTH, ErrorModel, roundoff
+from tilewright.check.precision import PROMOTION_DEPTH, ErrorModel, roundoff, smallest_normal
 from tilewright.check.spaces import Array
 from tilewright.check.sums import Sums, in_any_order
 from tilewright.integers import next_power_of_two
@@ -25,11 +25,16 @@ GROUP = 4  # the fewest terms that any tensor core adds before it truncates
 _DRIFT_MARGIN = 4
 _BINS_PER_ULP = 16  # terms that share a bin round alike
 _OUTLIER_MARGIN = 2  # for an element that was picked for being the worst of millions
+_HALF_ULPS = 3  # about seven standard deviations of a rounding error, which is even over ±1 half ulp at most
 
 
 def in_kernel_order(claim: Claim, a: Array, b: Array, *, outliers: bool) -> Sums:
     """The sums of single elements, with the least of the worst case and a multiple of what honest sums lose."""
     precision, depth, terms = claim.precision, claim.depth, a * b
+    if precision.weights:
+        sums = in_kernel_order(replace(claim, precision=replace(precision, weights=None)), a, b, outliers=outliers)
+        weights, others = (b, a) if precision.weights.factor else (a, b)
+        return replace(sums, loss=sums.loss + _rounding(weights, others, precision.weights.dtype))
     magnitude = abs(terms).sum(-1)
     sums = in_any_order(claim, terms.sum(-1), magnitude)
     if depth < _SHALLOW or not precision.addition:
@@ -111,6 +116,25 @@ def _coherence(terms: Array, width: Array) -> Array:
     counts = np.diff(first, append=bins.size)
     squares = np.where(bins.flat[first] == 0, counts, counts**2.0)  # those near zero hardly count
     return np.sqrt(np.bincount(first // bins.shape[-1], squares))
+
+
+def _rounding(weights: Array, others: Array, dtype: DType) -> Array:
+    """What it costs to round the weights once, whether ahead of a scale that is the same all along K or after it.
+
+    Weights with one significand then share their error, and those of other significands add up as a random walk.
+    """
+    errors = np.nan_to_num(
+        weights.astype(np.float32).astype(dtype.numpy).astype(np.float64) - weights, posinf=0, neginf=0
+    )
+    sizes = np.where(errors == 0, 0, np.copysign(np.fmax(abs(weights), smallest_normal(dtype)), weights))
+    significands = np.where(abs(sizes) > abs(weights), 0, abs(np.frexp(weights)[0]))
+    ranks = np.argsort(significands, -1)
+    significands, terms = (np.take_along_axis(each, ranks, -1) for each in (significands, sizes * others))
+    starts = np.flatnonzero((np.diff(significands, prepend=-1) != 0) | (significands == 0))
+    shared, element = abs(np.add.reduceat(terms.ravel(), starts)), starts // max(terms.shape[-1], 1)
+    worst, squares = (np.bincount(element, each, len(terms)) for each in (shared, shared**2))
+    walk = roundoff(dtype) * np.fmin(worst, _HALF_ULPS * np.sqrt(squares))
+    return np.fmax(walk, abs((errors * others).sum(-1)) + walk / _HALF_ULPS)
 
 
 def _shortening(a: Array, b: Array, precision: ErrorModel) -> Array:

@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tilewright.arrays.dtypes import DType, accumulator_for, f32, f64, i32
+from tilewright.arrays.dtypes import DType, accumulator_for, bf16, f16, f32, f64, i32
 from tilewright.check.spaces import Array
 from tilewright.check.values import FactorValues
 
@@ -35,6 +36,13 @@ def smallest_normal(dtype: DType) -> float:
     return math.ldexp(1, 1 - dtype.exponent_bias)
 
 
+class RoundedWeights(NamedTuple):
+    """The values of a quantised factor may be rounded once to the 16 bits of the other."""
+
+    factor: int  # 0 for a, 1 for b
+    dtype: DType
+
+
 @dataclass(frozen=True)
 class ErrorModel:
     out: DType
@@ -49,10 +57,11 @@ class ErrorModel:
     unpromoted: float = 0.0  # the same, relative to the partial sum since the last promotion
     truncated_depth: float = 0.0  # how much of K a tensor core may sum before a rounded addition takes over
     on_fp8_units: bool = False
+    weights: RoundedWeights | None = None
 
     @classmethod
     def of(cls, a: FactorValues, b: FactorValues, out: DType, mode: str, accumulate: DType | None) -> "ErrorModel":
-        standard, scales = accumulator_for(a.dtype, b.dtype), sum(each.scale is not None for each in (a, b))
+        standard, scales = accumulator_for(a.dtype, b.dtype), a.qparam_count + b.qparam_count
         wraps = standard is i32 and not scales
         if standard is i32:
             standard = f64 if wraps and out.part is f64 else f32
@@ -75,6 +84,10 @@ class ErrorModel:
             truncated_depth = _SPLIT_DEPTH * splits
         else:
             truncated_depth = math.inf
+        pairs = enumerate(((a, b), (b, a)) if mode != "ieee" else ())
+        weights = [
+            RoundedWeights(at, other.dtype) for at, (own, other) in pairs if own.scale and other.dtype in (f16, bf16)
+        ]
         return cls(
             out,
             sums,
@@ -88,16 +101,26 @@ class ErrorModel:
             unpromoted=coarse * (mode != "fast"),
             truncated_depth=truncated_depth,
             on_fp8_units=on_fp8_units,
+            weights=weights[0] if weights else None,
         )
 
     @property
     def epilogue_roundings(self) -> int:
         return _EPILOGUE_ROUNDINGS * (1 + self.out.is_complex)
 
+    def magnitudes(self, a: Array, b: Array) -> list[Array]:
+        """Of the factors' values. A weight that is rounded to a subnormal loses as much as the least normal one."""
+        sizes = [abs(a), abs(b)]
+        if self.weights:
+            own, least = sizes[self.weights.factor], smallest_normal(self.weights.dtype)
+            sizes[self.weights.factor] = own.clip(least) * (own != 0)
+        return sizes
+
     def worst_loss(self, depth: int, magnitude: Array, reach: Array, reaches: Array) -> Array:
         """The most that a sum can lose, with every error at its limit and leaning the same way.
 
         `reaches` is the total of the reaches of the runs between promotions, each summed from zero.
         """
-        loss = (self.product + self.shortening) * magnitude + depth * self.addition * reach
+        decoding = roundoff(self.weights.dtype) if self.weights else 0.0
+        loss = (self.product + self.shortening + decoding) * magnitude + depth * self.addition * reach
         return loss + min(depth, PROMOTION_DEPTH) * self.unpromoted * reaches if self.unpromoted else loss

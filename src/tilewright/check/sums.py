@@ -37,7 +37,8 @@ def of_block(claim: Claim, block: Block) -> Sums:
     magnitude: Array = 0.0
     for a, b in runs(claim, block):
         total += a @ b.mT
-        magnitude += abs(a) @ abs(b).mT
+        rows, columns = claim.precision.magnitudes(a, b)
+        magnitude += rows @ columns.mT
     return in_any_order(claim, total, magnitude)
 
 

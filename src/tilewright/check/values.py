@@ -6,12 +6,14 @@ from functools import cached_property
 from math import prod
 from typing import Any, Self
 
+import ml_dtypes
 import numpy as np
 
-from tilewright.arrays.dtypes import FACTOR_TYPES, DType, e2m1, e2m1x2
+from tilewright.arrays.dtypes import FACTOR_TYPES, DType, e2m1, e2m1x2, f32, i4, i8, nf4, u4
+from tilewright.check.prepacked import plain_codes, plain_qparams
 from tilewright.check.spaces import Array, ArraySpace, dtype_of
-from tilewright.formats.array import QuantizedArray
-from tilewright.formats.format import WHOLE, Block
+from tilewright.formats.array import QuantizedArray, parts_of
+from tilewright.formats.format import NF4_LEVELS, WHOLE, Block
 
 _ENDLESS = 1 << 62  # the side of a block that covers a whole axis
 
@@ -49,12 +51,15 @@ class Values:
 
     @cached_property
     def _meanings(self) -> Array:
-        dtype = e2m1 if self.dtype is e2m1x2 else self.dtype
-        return self.space.widen(np.arange(256, dtype=np.uint8).view(dtype.numpy).astype(np.float64))
+        if self.dtype is nf4:
+            return self.space.widen(np.array(NF4_LEVELS))
+        meaning = {e2m1x2: e2m1.numpy, i4: ml_dtypes.int4, u4: ml_dtypes.uint4}.get(self.dtype, self.dtype.numpy)
+        codes = np.arange(16 if self.dtype.is_packed else 256, dtype=np.uint8)
+        return self.space.widen(codes.view(meaning).astype(np.float64))
 
 
 def _is_coded(dtype: DType) -> bool:
-    return dtype is e2m1x2 or (dtype.is_float and dtype.bits == 8)
+    return dtype.is_packed or (dtype.is_float and dtype.bits == 8)
 
 
 @dataclass(frozen=True)
@@ -66,17 +71,34 @@ class FactorValues:
     scale: Values | None = None
     block: Block = (_ENDLESS, _ENDLESS)
     packing: Block = (1, 1)
+    zero: Values | None = None
+    tensor_scale: Values | None = None
+    places: Array | None = None  # for a weight with an order, where along its own K each k is
 
     @classmethod
     def of(cls, space: ArraySpace, given: Any, argument: str) -> Self:
         if not isinstance(given, QuantizedArray):
             array = space.adopt(given, argument)
             return cls(Values.of(space, array, dtype_of(array, argument, FACTOR_TYPES)), tuple(array.shape))
-        format = given.format
-        data = Values.of(space, space.adopt(given.data, argument), format.dtype)
-        scale = Values.of(space, space.adopt(given.scale, f"{argument}.scale"), format.scale_dtype)
+        format, places = given.format, None
+        parts = {name: space.adopt(part, f"{argument}.{name}") for name, part in parts_of(given).items()}
+
+        def qparam(name: str, dtype: DType | None) -> Values | None:
+            return Values.of(space, plain_qparams(space, parts[name], dtype, format), dtype) if dtype else None
+
+        if "order" in parts:
+            format.check_order(argument)
+            places = space.xp.argsort(parts["order"])
+        codes = parts["data"].view(space.xp.int8 if format.dtype is i8 else space.xp.uint8)
+        data = Values.of(space, plain_codes(space, codes, format), format.dtype)
+        scale, zero = qparam("scale", format.scale_dtype), qparam("zero", format.zero_dtype)
+        factor = Values(space, parts["tensor_scale"], f32) if "tensor_scale" in parts else None
         rows, columns = (_ENDLESS if side == WHOLE else side for side in format.block or (WHOLE, WHOLE))
-        return cls(data, given.shape, scale, (rows, columns), format.packing)
+        return cls(data, given.shape, scale, (rows, columns), format.packing, zero, factor, places)
+
+    @property
+    def qparam_count(self) -> int:
+        return sum(each is not None for each in (self.scale, self.zero, self.tensor_scale))
 
     @property
     def dtype(self) -> DType:
@@ -91,7 +113,8 @@ class FactorValues:
             return self.data.space.xp.broadcast_to(matrices, (*shape[:-2], *matrices.shape[-2:]))
 
         block, packing = ((each[1], each[0]) if transposed else each for each in (self.block, self.packing))
-        return type(self)(self.data.viewed(arranged), shape, self.scale and self.scale.viewed(arranged), block, packing)
+        scale, zero, factor = (x and x.viewed(arranged) for x in (self.scale, self.zero, self.tensor_scale))
+        return type(self)(self.data.viewed(arranged), shape, scale, block, packing, zero, factor, self.places)
 
     def line_count(self, where: tuple[slice, ...]) -> int:
         return prod(len(range(size)[part]) for size, part in zip(self.shape, where, strict=False))
@@ -107,8 +130,12 @@ class FactorValues:
         else:
             batch = [integers(each)[:, None] for each in batch]
         i, k = integers(lines)[:, None], integers(np.arange(*depths))
-        scales = self.scale[*batch, i // self.block[0], k // self.block[1]]
+        k = k if self.places is None else self.places[k]
         if self.packing == (1, 1):
-            return self.data[*batch, i, k] * scales
-        pairs = integers(self.data.array[*batch, i // self.packing[0], k // self.packing[1]])
-        return self.data.decode((pairs >> 4 * (i % self.packing[0] + k % self.packing[1])) & 15) * scales
+            values = self.data[*batch, i, k]
+        else:
+            pairs = integers(self.data.array[*batch, i // self.packing[0], k // self.packing[1]])
+            values = self.data.decode((pairs >> 4 * (i % self.packing[0] + k % self.packing[1])) & 15)
+        block = (*batch, i // self.block[0], k // self.block[1])
+        values = (values - self.zero[block] if self.zero else values) * self.scale[block]
+        return values * self.tensor_scale[*batch, i * 0, k[:1] * 0] if self.tensor_scale else values

@@ -131,6 +131,14 @@ class Format(NamedTuple):
             if not (has_data and self._holds(name, view, self.values_shape(data.shape))):
                 raise ValueError(f"the {name} of {argument} no longer fits its data: make a new tw.Quantized")
 
+    def check_order(self, factor: str) -> None:
+        """For one with an order that is the factor "a" or "b"."""
+        if self.prepacking is None or self.prepacking.is_transposed != (factor == "b"):
+            raise ValueError(
+                f"{factor} has an order of its K, but this product sums over its N: write x @ p.T or p @ x, "
+                "or dequantize it"
+            )
+
     def _holds(self, part: str, view: View, shape: tuple[int, ...]) -> bool:
         if part == "order":
             depth = shape[-2 if self.prepacking and self.prepacking.is_transposed else -1]

@@ -4,11 +4,12 @@ A kernel stores goals of one shape. It may first compute one product, or two tha
 goals' expressions is then its epilogue. Any other product that they need is stored, unrounded, by an earlier kernel.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from itertools import combinations
+from typing import TypeAlias
 
-from tilewright.fusion.trace import NO_BUFFER, Contraction, Factor, Goal, Trace
+from tilewright.fusion.trace import NO_BUFFER, Contraction, Goal, Trace
 from tilewright.graph.expression import Input
 
 
@@ -18,24 +19,12 @@ class Cut:
     goals: tuple[Goal, ...]
 
 
-def _are_dual(first: Contraction, second: Contraction) -> bool:
-    """Whether they share one factor, and their others are matrices that lie alike and have no scales along K."""
-
-    def layout(factor: Factor) -> object:
-        view = replace(factor.data.view, alignment=0, writable=True)
-        return view, factor.format, factor.scale and factor.scale.view.shape
-
-    problem = first.request.problem
-    if problem.is_encoded or problem.form.accumulator.is_complex:
-        return False
-    return (first.a == second.a and layout(first.b) == layout(second.b)) or (
-        first.b == second.b and layout(first.a) == layout(second.a)
-    )
+Pairing: TypeAlias = Callable[[Contraction, Contraction], bool]  # whether one kernel should compute both
 
 
 class _Cutter:
-    def __init__(self, trace: Trace) -> None:
-        self._trace, self.cuts = trace, list[Cut]()
+    def __init__(self, trace: Trace, are_dual: Pairing) -> None:
+        self._trace, self._are_dual, self.cuts = trace, are_dual, list[Cut]()
         self._ready = {NO_BUFFER, *range(trace.arguments)}  # buffers
 
     def _pending(self, goal: Goal) -> list[str]:
@@ -75,7 +64,7 @@ class _Cutter:
         products, mine = self._trace.products, [name for name in self._pending(goal) if self._fits(name, goal)]
         others = [name for each in later if self._buffers(each) <= self._ready for name in self._pending(each)]
         pairs = [*combinations(mine, 2), *((mine[-1], name) for name in others if mine and name not in mine)]
-        return next((pair for pair in pairs if _are_dual(*(products[name] for name in pair))), tuple(mine[-1:]))
+        return next((pair for pair in pairs if self._are_dual(*(products[name] for name in pair))), tuple(mine[-1:]))
 
     def _add(self, products: tuple[str, ...], goals: list[Goal]) -> None:
         self.cuts.append(Cut(products, tuple(goals)))
@@ -99,8 +88,8 @@ class _Cutter:
             self._add(hosts, group + [self._kept(name) for name in hosts if name in wanted_later])
 
 
-def cut(trace: Trace, results: Iterable[int]) -> list[Cut]:
+def cut(trace: Trace, results: Iterable[int], are_dual: Pairing) -> list[Cut]:
     """The kernels, in order, that fill these buffers."""
-    cutter = _Cutter(trace)
+    cutter = _Cutter(trace, are_dual)
     cutter.cut(cutter.needed_for(results))
     return cutter.cuts

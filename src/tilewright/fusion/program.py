@@ -5,7 +5,7 @@ import sysconfig
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from math import prod
 from pathlib import Path
@@ -15,9 +15,10 @@ from tilewright.arrays.dtypes import ELEMENT_TYPES, as_dtype, u8
 from tilewright.arrays.view import View
 from tilewright.formats.format import Format
 from tilewright.fusion.cutting import cut
+from tilewright.fusion.pairing import are_dual
 from tilewright.fusion.promotion import check_fits, of_number, working
 from tilewright.fusion.steps import ElementwiseStep, ProductStep, Tiling
-from tilewright.fusion.trace import Stored, Trace, TraceError
+from tilewright.fusion.trace import Factor, Stored, Trace, TraceError
 from tilewright.fusion.traced import Traced, TracedQuantized, check_current
 from tilewright.graph.expression import Scalar
 from tilewright.planning.options import Options
@@ -66,7 +67,8 @@ class FusedOp(Op):
         stand_ins, positional = [self._stand_in(trace, *each) for each in outline], len(outline) - len(keywords)
         named = dict(zip(keywords, stand_ins[positional:], strict=True))
         returned, rebuild = _results_of(trace, lambda: function(*stand_ins[:positional], **named))
-        cuts = [each for each in cut(trace, (x.buffer for x in returned)) if 0 not in each.goals[0].target.view.shape]
+        cuts = cut(trace, (x.buffer for x in returned), partial(are_dual, target=self.target, options=settings.options))
+        cuts = [each for each in cuts if 0 not in each.goals[0].target.view.shape]
         self._steps = [
             ProductStep(each, trace, self.target, settings.options)
             if each.products
@@ -94,8 +96,9 @@ class FusedOp(Op):
         if scaling is None:
             as_dtype(view.dtype, name, ELEMENT_TYPES)
             return Traced.of(trace, Stored(buffer, view))
-        scale = Stored(trace.names.index(f"{name}.scale"), scaling.scale)
-        return TracedQuantized(trace, Stored(buffer, view), scale, scaling.format)
+        views = ((part, each) for part, each in scaling._asdict().items() if isinstance(each, View))
+        parts = tuple((part, Stored(trace.names.index(f"{name}.{part}"), each)) for part, each in views)
+        return TracedQuantized(trace, Factor(Stored(buffer, view), parts, scaling.format))
 
     @property
     def slots(self) -> Sequence[str]:

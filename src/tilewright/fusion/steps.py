@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 
 from tilewright.fusion.cutting import Cut
-from tilewright.fusion.trace import NO_BUFFER, Contraction, Stored, Trace
+from tilewright.fusion.pairing import factors_of
+from tilewright.fusion.trace import NO_BUFFER, Stored, Trace
 from tilewright.graph.expression import Also, Expression, Input, Position, Product, Scalar, substitute
 from tilewright.kernels.elementwise import Elementwise, Tiles
 from tilewright.matrix import Matrix
@@ -125,7 +126,7 @@ class ProductStep(FusedStep):
 
     def __init__(self, cut: Cut, trace: Trace, target: Target, options: Options) -> None:
         products = [trace.products[name] for name in cut.products]
-        a, b, arrays = _factors(*products)
+        a, b, arrays = factors_of(*products)
         super().__init__(cut, trace, arrays)
         out, *inputs = (products[0].request.like_result(slot, x.view) for slot, x in self._tensors.items())
         problem = Gemm(a, b, out, self._storing(list(self._outputs)[1:]), tuple(inputs))
@@ -134,19 +135,3 @@ class ProductStep(FusedStep):
         assert choice is not None
         what = " and ".join(f"{names[x.a.data.buffer]} @ {names[x.b.data.buffer]}" for x in products)
         self._title = f"{what} on {choice.name}" + f" in {choice.split_k} slices" * (choice.split_k > 1)
-
-
-def _factors(product: Contraction, second: Contraction | None = None) -> tuple[Matrix, Matrix, dict[str, Stored]]:
-    """a and b, and the arrays behind their slots."""
-    a, b, _ = product.request.factors
-    given = {"a": product.a.data, "a.scale": product.a.scale, "b": product.b.data, "b.scale": product.b.scale}
-    arrays = {slot: each for slot, each in given.items() if each}
-
-    def paired(matrix: Matrix, other: Stored) -> Matrix:
-        return replace(matrix, dual="dual", alignment=min(matrix.alignment, other.view.alignment))
-
-    if second is None:
-        return a, b, arrays
-    if second.a == product.a:
-        return a, paired(b, second.b.data), arrays | {"dual": second.b.data}
-    return paired(a, second.a.data), b, arrays | {"dual": second.a.data}

@@ -32,12 +32,25 @@ class Stored:
 
 class Factor(NamedTuple):
     data: Stored  # if it is packed, with the shape of its values
-    scale: Stored | None = None
+    parts: tuple[tuple[str, Stored], ...] = ()  # a quantised one's other arrays, by the names that `Scaling` has
     format: Format | None = None
 
     @property
     def scaling(self) -> Scaling | None:
-        return Scaling(self.scale.view, self.format) if self.scale and self.format else None
+        return Scaling(format=self.format, **{name: x.view for name, x in self.parts}) if self.format else None
+
+    def by_slot(self, slot: str) -> dict[str, Stored]:
+        return {slot: self.data} | {f"{slot}.{name}": part for name, part in self.parts}
+
+    @property
+    def transposed(self) -> Factor:
+        """For a quantised matrix."""
+
+        def turned(array: Stored) -> Stored:
+            return replace(array, view=array.view.transposed)
+
+        parts = tuple((name, turned(part)) for name, part in self.parts)
+        return Factor(turned(self.data), parts, self.format and self.format.transposed)
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,11 @@ class Contraction:
     def request(self) -> Request:
         a, b = self.a, self.b
         return Request(a.data.view, b.data.view, None, None, None, Number.ONE, None, None, None, (a.scaling, b.scaling))
+
+    @property
+    def arrays(self) -> dict[str, Stored]:
+        """By their slots in the request."""
+        return self.a.by_slot("a") | self.b.by_slot("b")
 
 
 @dataclass(frozen=True)

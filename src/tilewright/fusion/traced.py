@@ -11,7 +11,6 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tilewright.arrays.dtypes import DType
-from tilewright.formats.format import Format
 from tilewright.fusion.promotion import Typed, kind_of, working
 from tilewright.fusion.trace import Contraction, Factor, Stored, Trace, TraceError, moved
 from tilewright.graph.expression import Expression, Input, Scalar, convert
@@ -210,28 +209,22 @@ class TracedQuantized:
     """A `tw.Quantized` argument, which can only be transposed and multiplied."""
 
     trace: Trace
-    data: Stored
-    scale: Stored
-    format: Format
+    factor: Factor
 
     __array_ufunc__ = None
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.data.view.shape
+        return self.factor.data.view.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     @property
     def T(self) -> TracedQuantized:  # noqa: N802
-        if len(self.shape) < 2:
-            return self
-
-        def swapped(array: Stored) -> Stored:
-            return _changed(array, lambda each: each.swapaxes(-1, -2)) if len(array.view.shape) > 1 else array
-
-        block, packing = self.format.block, self.format.packing
-        format = self.format._replace(block=block and block[::-1], packing=packing[::-1])
-        return TracedQuantized(self.trace, swapped(self.data), swapped(self.scale), format)
+        return self if self.ndim < 2 else TracedQuantized(self.trace, self.factor.transposed)
 
 
 def multiplied(a: Traced | TracedQuantized, b: Traced | TracedQuantized) -> Traced:
@@ -239,17 +232,12 @@ def multiplied(a: Traced | TracedQuantized, b: Traced | TracedQuantized) -> Trac
     trace = a.trace
     trace.count_operation(b.trace)
     check_current(a, b)
-    factors = (
-        Factor(x.in_memory(x.typed.dtype)) if isinstance(x, Traced) else Factor(x.data, x.scale, x.format)
-        for x in (a, b)
-    )
-    product = Contraction(*factors)
+    product = Contraction(*(Factor(x.in_memory(x.typed.dtype)) if isinstance(x, Traced) else x.factor for x in (a, b)))
     request = product.request
     dtype, (rows, columns) = request.out.dtype, (len(x.shape) > 1 for x in (a, b))
     name, scales = trace.name_product(product), []
     for scale in request.factors[2]:
-        source = product.a.scale if scale.slot.startswith("a") else product.b.scale
-        assert source is not None
+        source = product.arrays[scale.slot]
         strides = (*scale.strides[:-2], *scale.strides[-2:-1] * rows, *scale.strides[-1:] * columns)
         view = replace(source.view, dtype=scale.dtype, shape=request.shape, strides=strides)
         scales.append(Input(trace.name_of(replace(source, view=view)), working(dtype)))

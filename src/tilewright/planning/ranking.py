@@ -105,7 +105,7 @@ def rank(problem: Gemm, chip: Chip, options: Options) -> list[Candidate]:
     return sorted(_assessed(problem, chip, options), key=lambda each: not each.supported)
 
 
-def _named(name: str, chip: Chip) -> Instance[Chip] | None:
+def instance_named(name: str, chip: Chip) -> Instance[Chip] | None:
     return next((each for each in instances_for(chip) if each.name.lower() == name.strip().lower()), None)
 
 
@@ -113,7 +113,7 @@ def choose(problem: Gemm, target: Target, options: Options) -> Candidate:
     """The instance that the caller names, or else the tuned one, or else the model's."""
     chip = target.chip
     if options.instance is not None:
-        instance = _named(options.instance, chip)
+        instance = instance_named(options.instance, chip)
         if instance is None:
             close = difflib.get_close_matches(options.instance, [each.name for each in instances_for(chip)], 1)
             hint = f"did you mean '{close[0]}'?" if close else "tw.instances(a, b) lists them"
@@ -135,7 +135,7 @@ def _tuned(problem: Gemm, target: Target, options: Options) -> Candidate | None:
     winner = None if options.batch_invariant else tuning.look_up(problem, target)
     if winner is None or options.split_k not in (None, winner.split_k):
         return None
-    instance = _named(winner.instance, target.chip)
+    instance = instance_named(winner.instance, target.chip)
     if instance is None:
         reason: str | None = "this version has no such instance"
     else:
@@ -151,6 +151,6 @@ def _tuned(problem: Gemm, target: Target, options: Options) -> Candidate | None:
 
 
 def schedule_of(candidate: Candidate, problem: Gemm, chip: Chip) -> Schedule:
-    instance = _named(candidate.name, chip)
+    instance = instance_named(candidate.name, chip)
     assert instance is not None
     return instance.schedule(problem, chip, candidate.split_k)

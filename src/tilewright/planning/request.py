@@ -56,7 +56,10 @@ class Scaling(NamedTuple):
 
         scale = qparam("scale", self.scale, format.scale_dtype)
         zero = qparam("zero", self.zero, format.zero_dtype) if self.zero and format.zero_dtype else None
-        return replace(codes, block=format.packing, scale=scale, zero=zero, is_prepacked=format.is_prepacked)
+        order = Matrix.of(f"{codes.slot}.order", self.order).with_axis(0) if self.order else None
+        return replace(
+            codes, block=format.packing, scale=scale, zero=zero, is_prepacked=format.is_prepacked, order=order
+        )
 
 
 def scaled_sum(terms: Iterable[tuple[str, View | Number, Expression]]) -> Expression:
@@ -114,7 +117,7 @@ class Request:
             if scaling is None:
                 as_dtype(view.dtype, name, FACTOR_TYPES)
             elif scaling.order:
-                raise ValueError(f"{name} has an order, which products do not take yet: dequantize it")
+                scaling.format.check_order(name)
         out = as_dtype(self.out.dtype, "out", RESULT_TYPES)
         if out is i32 and (self.a.dtype, self.b.dtype, *self.scalings) != (i8, i8, None, None):
             raise TypeError("only a product of two plain int8 arrays gives int32: choose a float type for the result")
@@ -179,6 +182,12 @@ class Request:
             if scaling and scaling.tensor_scale:
                 scales.append(Matrix.of(f"{slot}.tensor_scale", scaling.tensor_scale).broadcast(shape))
             factors.append(factor)
+        for weight, other in (factors, factors[::-1]):
+            if weight.order and (other.order or other.qparams or other.dtype.is_packed):
+                raise ValueError(
+                    f"{weight.slot} has an order, so {other.slot} is gathered along K, which its order, blocks, "
+                    "zero points or packing do not allow: dequantize it"
+                )
         return factors[0], factors[1], tuple(scales)
 
     @cached_property

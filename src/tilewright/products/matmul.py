@@ -159,6 +159,7 @@ class MatmulPlan:
     def __init__(self, a: Any, b: Any, **options: Any) -> None:
         op, self._terms, (target, _, *others) = _describe(a, b, **options)
         self._plan, self._stream, self._factors = op.plan, options.get("stream"), (*_factors(op), repr(op.plan.choice))
+        self._scalings = op.request.scalings
         self._options = (target, op.request.out.dtype.plain, *others)
         self._launcher = launcher_of(op)  # which compiles the kernel, and keeps it loaded
 
@@ -236,8 +237,8 @@ class MatmulPlan:
         return self._plan.choice
 
     def explain(self) -> str:
-        """The choice, the runners-up and the roofline."""
-        return explain(self._plan)
+        """The choice, the runners-up, where quantised factors are decoded, and the roofline."""
+        return explain(self._plan, self._scalings)
 
     def assembly(self) -> str:
         """The generated code: PTX for an NVIDIA GPU, assembly for a CPU, LLVM IR in the simulator."""

@@ -121,7 +121,8 @@ class GemmOp(Op):
         problem, out, hazards = self.plan.asked, self.plan.asked.out, list[Hazard]()
         if out.slot in self.results or self.plan.problem is None or out.indirect:
             return hazards
-        for read in (problem.a, problem.b, *problem.a.qparams, *problem.b.qparams, *problem.inputs):
+        a, b = problem.a, problem.b
+        for read in (a, b, *a.qparams, *b.qparams, *filter(None, (a.order, b.order)), *problem.inputs):
             if 0 not in read.shape and not read.indirect:
                 in_step = read.slot == IN_PLACE_SLOT and (read.strides, read.dtype) == (out.strides, out.dtype)
                 hazards.append(Hazard.between(read.slot, read.span, out.slot, out.span, in_step=in_step))
@@ -129,7 +130,7 @@ class GemmOp(Op):
 
     @property
     def outputs(self) -> Sequence[Matrix]:
-        return [self.plan.problem.out] if self.plan.problem else []
+        return [self.plan.whole.out] if self.plan.whole else []
 
     def into(self, outputs: Sequence[Matrix]) -> Schedule:
         return self.plan.into(*outputs)

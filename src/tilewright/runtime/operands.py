@@ -1,8 +1,6 @@
 """A call's arrays, by their names: what tells one signature from another, and what an `Op` gets to see of them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from copy import copy
-from dataclasses import fields
 from numbers import Complex, Real
 from operator import attrgetter
 from typing import Any, TypeAlias
@@ -19,16 +17,14 @@ from tilewright.arrays.libraries import (
     stream_handle,
 )
 from tilewright.arrays.view import View
-from tilewright.formats.array import QuantizedArray
+from tilewright.formats.array import PARTS, QuantizedArray, parts_of
 from tilewright.formats.format import Format
 from tilewright.process import delaying_forks
 from tilewright.targets.launch import Values
 
 Arrays: TypeAlias = Mapping[str, Any]
 
-# Each other field of a quantised array is one of its arrays, or None. The first goes by the operand's own name.
-_PARTS = [field.name for field in fields(QuantizedArray) if field.name != "format"]
-_parts_of = attrgetter(*_PARTS)
+_parts_of = attrgetter(*PARTS)
 
 
 @delaying_forks()
@@ -54,11 +50,15 @@ def _read_in_parts(arrays: Values) -> tuple[object, Values]:
     outline: Values = ()
     parts: Values = ()
     for array in arrays:
-        is_quantised = isinstance(array, QuantizedArray)
-        outline += (array.format if is_quantised else None,)
-        for part in _parts_of(array) if is_quantised else (array,):
-            outline += (is_absent := is_quantised and part is None,)
-            parts += () if is_absent else (part,)
+        if not isinstance(array, QuantizedArray):
+            outline += (None,)
+            parts += (array,)
+            continue
+        data, scale, zero, tensor_scale, order = _parts_of(array)
+        outline += array.format, tensor_scale is None, order is None  # the format says whether there is a zero
+        parts += data, scale
+        if not (zero is tensor_scale is order is None):
+            parts += (*[part for part in (zero, tensor_scale, order) if part is not None],)
     if (packed := _of_plain_numpy(parts)) is not None:
         return (outline, packed), parts
     signature, addresses = LIBRARY_OF_TYPE[type(parts[0])].read(parts)
@@ -66,9 +66,9 @@ def _read_in_parts(arrays: Values) -> tuple[object, Values]:
 
 
 def _named_parts(name: str, array: QuantizedArray) -> Iterator[tuple[str, str, Any]]:
-    for field, part in zip(_PARTS, _parts_of(array), strict=True):
-        if part is not None:
-            yield field, name if field == _PARTS[0] else f"{name}.{field}", part
+    """The data goes by the operand's own name."""
+    for field, part in parts_of(array).items():
+        yield field, name if field == "data" else f"{name}.{field}", part
 
 
 def in_parts(arrays: Arrays) -> Arrays:
@@ -112,10 +112,8 @@ def _converted(arrays: Arrays, convert: Callable[[Any, str], Any]) -> Arrays:
     def one(name: str, array: Any) -> Any:
         if not isinstance(array, QuantizedArray):
             return convert(array, name)
-        vars(new := copy(array)).update(
-            {field: convert(x, its_name) for field, its_name, x in _named_parts(name, array)}
-        )
-        return new
+        parts = {field: convert(part, its_name) for field, its_name, part in _named_parts(name, array)}
+        return array.unchecked(format=array.format, **parts)
 
     return {name: one(name, array) for name, array in arrays.items()}
 

@@ -11,16 +11,19 @@ from tilewright.matrix import Matrix
 from tilewright.planning.options import Options
 from tilewright.planning.ranking import Candidate, choose, rank, schedule_of
 from tilewright.problem import Gemm
+from tilewright.runtime import ordering
 from tilewright.targets.launch import Schedule
 from tilewright.targets.target import Target
 
 
 class Plan:
-    """Making one compiles nothing."""
+    """Making one compiles nothing. Its `problem` is the `whole` one, or with an order the first part of that."""
 
     def __init__(self, asked: Gemm, options: Options, target: Target) -> None:
         self.asked, self.options, self.target = asked, options, target
-        self.problem = None if 0 in asked.out.shape else asked.normalised(options.math)
+        self.whole = self.problem = whole = None if 0 in asked.out.shape else asked.normalised(options.math)
+        if whole and (whole.a.order or whole.b.order):
+            self.problem = ordering.gathered(next(ordering.parts(whole)))
 
     @cached_property
     def choice(self) -> Candidate | None:
@@ -32,15 +35,21 @@ class Plan:
 
     @cached_property
     def schedule(self) -> Schedule:
-        if self.problem is None or self.choice is None:
+        if self.whole is None or self.choice is None:
             return Schedule(())
-        return schedule_of(self.choice, self.problem, self.target.chip)
+        if self.whole is not self.problem:
+            return self.into(self.whole.out)
+        return schedule_of(self.choice, self.whole, self.target.chip)
 
     def into(self, out: Matrix) -> Schedule:
         """For a result that lies elsewhere, and has the normalised one's shape."""
-        assert self.problem is not None
-        problem = replace(self.problem, out=out)
-        return schedule_of(choose(problem, self.target, self.options), problem, self.target.chip)
+
+        def product(problem: Gemm) -> Schedule:
+            return schedule_of(choose(problem, self.target, self.options), problem, self.target.chip)
+
+        assert self.whole is not None
+        whole = replace(self.whole, out=out)
+        return product(whole) if self.whole is self.problem else ordering.schedule(whole, product, self.target.chip)
 
     def assembly(self) -> str:
         kernels = dict.fromkeys(launch.kernel for launch in self.schedule.launches)

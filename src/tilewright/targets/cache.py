@@ -4,8 +4,8 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -134,7 +134,13 @@ def _checksum(path: Path, content: bytes) -> bytes:
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> None:
-    """Readers see the old file or the new one, never a part; if it is `durable`, also after a power cut.
+    with replacing(path, durable=durable) as draft:
+        draft.write_bytes(content)
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """A draft to write. Readers see the old file or the new one, never a part; if `durable`, also after a power cut.
 
     The new one has the old one's mode, and its group and owner as far as we may give them.
     """
@@ -142,13 +148,13 @@ def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> No
     draft = path.with_name(f".{path.name[:80]}.{os.urandom(8).hex()}.draft")
     try:
         old = path.stat() if path.exists() else None
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if old else 0o666)) as file:
-            if old:
-                _take_permissions(draft, old)
-            file.write(content)
-            if durable:
-                file.flush()
+        draft.touch(0o600 if old else 0o666, exist_ok=False)
+        wanted = old or draft.stat()
+        yield draft  # which the writer may replace with a file of its own
+        if durable:
+            with draft.open("rb") as file:
                 os.fsync(file.fileno())
+        _take_permissions(draft, wanted)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -24,6 +24,8 @@ _L2_VECTOR_CYCLES = 2.4  # between vectors that stream from the second-level cac
 
 
 class Packed(Blocked):
+    decoding_site = "as its panels are packed"
+
     @property
     def name(self) -> str:
         return f"packed_{self.mr}x{self.vectors}v"

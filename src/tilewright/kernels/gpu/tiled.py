@@ -75,6 +75,8 @@ class Tiled(Instance[Gpu]):
     split: bool = False  # it multiplies f32 as bf16 pieces
     widened: bool = False  # or as f64
 
+    decoding_site = "on the way to shared memory"
+
     @property
     def name(self) -> str:
         return f"tiled_{self.m}x{self.n}x{self.line_bytes}B_w{'x'.join(map(str, self.waves))}" + "_split" * self.split

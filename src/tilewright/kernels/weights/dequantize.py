@@ -47,11 +47,11 @@ def dequantize(
                 store(batch, row, column, 1)
 
 
-def dequantizing(codes: Matrix, factor: Matrix | None, order: Matrix | None, out: Matrix, chip: Chip) -> list[Launch]:
-    """The values of column j, times the tensor's scale `factor`, go to column `order[j]`."""
+def dequantizing(codes: Matrix, factor: Matrix | None, out: Matrix, chip: Chip) -> list[Launch]:
+    """The values of column j, times the tensor's scale `factor`, go to column j, or to that of the codes' order."""
     if 0 in out.shape:
         return []
-    codes, out, *factors = merge_batch((codes, out, *([factor] if factor else [])))
+    order, (codes, out, *factors) = codes.order, merge_batch((codes, out, *([factor] if factor else [])))
     width = 2 * chip.lanes(f32) if isinstance(chip, Cpu) else VECTOR_BYTES // out.dtype.size
     arguments = matrix_arguments("codes", codes) | matrix_arguments("out", out) | {"columns": out.shape[-1]}
     arguments |= matrix_arguments("factor", factors[0]) if factors else {}

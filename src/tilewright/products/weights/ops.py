@@ -126,6 +126,5 @@ class DequantizeOp(_OnWeight):
         factor = (
             Matrix.of("q.tensor_scale", scaling.tensor_scale).broadcast(codes.shape) if scaling.tensor_scale else None
         )
-        order = _matrix("q.order", scaling.order) if scaling.order else None
-        self.schedule = Schedule((*dequantizing(codes, factor, order, out, self.target.chip),))
+        self.schedule = Schedule((*dequantizing(codes, factor, out, self.target.chip),))
         self.finish = lambda made: swapped(made[0]) if is_turned else made[0]
