@@ -8,7 +8,7 @@ from weights import MEANINGS, SCHEMES, WeightScheme, assembled, e8m0, prepacked,
 import tilewright as tw
 
 from quantized import in_turns, to_host
-from support import GPU_LIBRARIES, bf16, e4m3, f16, f32, f64, poisoned
+from support import GPU_LIBRARIES, Backend, bf16, e4m3, f16, f32, f64, poisoned
 
 HOPPER = ("direct_8x32_w4", "hopper_decoding_sliced_16x128", "hopper_decoding_128x128", "tiled_64x64x128B_w2x2x1")
 SIMULATED = [*(("sim:sm_90", name) for name in HOPPER), ("sim:sm_80", None), ("sim:gfx942", None)]
@@ -26,7 +26,7 @@ def pytest_generate_tests(metafunc):
         rows.append(("cpu", None, name, (own, f32)[turn % 2]))
         on_gpu = [*(("torch", each, name, own) for each in HOPPER), (GPU_LIBRARIES[turn % 2], None, name, f16)]
         rows += [pytest.param(*each, marks=pytest.mark.gpu) for each in on_gpu]
-    metafunc.parametrize("backend, instance, name, dtype", rows, indirect=["backend"])
+    metafunc.parametrize("site, instance, name, dtype", rows)
 
 
 def every_code(name):
@@ -50,8 +50,11 @@ def test_every_code_dequantizes_as_its_makers_have_it(backend, name):
     np.testing.assert_array_equal(to_host(prepacked(backend, q).dequantize(target=backend.target), f32), wanted)
 
 
-def test_every_code_multiplies_as_its_makers_have_it(backend, instance, name, dtype):
+def test_every_code_multiplies_as_its_makers_have_it(site, instance, name, dtype):
     """The result is the value, or no further from it than its rounding to the activations' type is."""
+    if site in GPU_LIBRARIES:
+        pytest.importorskip(site)
+    backend = Backend(site)
     (q, values), options = every_code(name), {"target": backend.target, "instance": instance}
     x, p, out = put(backend, np.ones((2, 128), dtype)), prepacked(backend, q), poisoned((2, len(values)), f32)
     if instance and instance not in map(str, tw.instances(x, p.T, all=True, target=backend.target)):

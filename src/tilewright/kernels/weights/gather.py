@@ -1,5 +1,7 @@
 """Copying activations into the order of a weight's K."""
 
+from dataclasses import replace
+
 from tilewright.arrays.dtypes import i32, i64
 from tilewright.builder import Builder, Value
 from tilewright.builder.fragments import VECTOR_BYTES
@@ -30,7 +32,8 @@ def gather(k: Builder, access: Access, batch_rank: int) -> None:
 def gathering(source: Matrix, order: Matrix, target: Matrix, chip: Chip) -> Launch:
     """Column j of the target is column `order[j]` of the source."""
     *lines, columns = source.shape
-    arguments = matrix_arguments("source", source) | matrix_arguments("target", target)
+    padded = replace(target, shape=(*lines, target.strides[-2]))
+    arguments = matrix_arguments("source", source) | matrix_arguments("target", padded)
     arguments |= {"order": address_of(order), "columns": columns}
     places = ceil_div(columns, VECTOR_BYTES // source.dtype.size)
     return run_launch(gather, (source.access.unaligned,), (*lines, places), arguments, chip)
