@@ -89,7 +89,7 @@ DUAL_CASES = [
 GPU_DUAL_CASES = [pytest.param("torch", *case[1:], marks=pytest.mark.gpu) for case in DUAL_CASES]
 
 
-@pytest.mark.parametrize("backend, instance, name", DUAL_CASES + GPU_DUAL_CASES, indirect=["backend"])
+@pytest.mark.parametrize(("backend", "instance", "name"), DUAL_CASES + GPU_DUAL_CASES, indirect=["backend"])
 def test_swiglu_of_two_weights_is_one_launch(backend, instance, name):
     x, ((gate, of_gate), (up, of_up)) = normal((3, 256), f16), (weight(name, (72, 256), seed) for seed in (0, 1))
     arguments = put(backend, x), prepacked(backend, gate), prepacked(backend, up)

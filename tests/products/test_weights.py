@@ -94,8 +94,8 @@ def test_every_library_prepacks_multiplies_and_pickles(library):
     assert (p.ndim, p.device, p.to("cpu")) == (2, own.device, p)
     values = np.roll(values, -1, 1)
     for each in (p, copy.copy(p), copy.deepcopy(p), pickle.loads(pickle.dumps(p.T)).T):
-        assert type(y := own @ each.T) is type(own)
-        assert_weighted(y, x, values)
+        assert_weighted(y := own @ each.T, x, values)
+        assert type(y) is type(own)
         assert_same_bits(each.unpack(), q)
     assert_weighted(np.asarray(p[1:] @ own.T).T.copy(), x, values[1:])
     assert copy.deepcopy(p).data is not p.data
@@ -168,7 +168,7 @@ def reversed_k():
 @pytest.mark.parametrize("part", ["data", "scale", "zero", "tensor_scale", "order"])
 def test_a_prepacked_part_that_was_changed_in_place_is_refused(part):
     q = in_library("torch", weight("uint4", (16, 128))[0])
-    q = tw.Quantized(q.data, q.scale, q.block, dtype="u4", zero=q.zero, tensor_scale=2)
+    q = tw.Quantized(q.data, q.scale, q.block, dtype="u4", zero=q.zero, tensor_scale=torch.tensor(2.0))
     getattr(p := tw.prepack(q, order=range(127, -1, -1)), part).resize_(3, 3)
     with pytest.raises(ValueError, match="no longer fits"):
         tw.matmul(torch.ones(1, 128), p.T)

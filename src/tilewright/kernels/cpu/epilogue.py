@@ -4,7 +4,6 @@ It alone knows of dual GEMMs. It has the mainloop run once for each b, and lays 
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from tilewright.builder import Pointer, Value
 from tilewright.builder.values import add
@@ -51,10 +50,7 @@ class BufferedEpilogue:
             yield self._a, first, self._sums
             return
         for number in k.range(0, 2):
-            origin = k.variable(first.origin)
-            with k.when(number == 1):
-                origin.value = others[0].origin
-            yield self._a, replace(first, origin=origin.value), self._sums + number * (self.pitch // 2)
+            yield self._a, Tensor.chosen(self._bs, number), self._sums + number * (self.pitch // 2)
 
     def store(self, sums: Pointer, row: Index, column: Index, rows: Value, columns: Value) -> None:
         """Put finished sums, which start at `sums`, through the graph and into a part of the macro-tile."""

@@ -54,7 +54,7 @@ class StagedEpilogue:
         steps = (layout.lane_steps, layout.register_steps)
         spread = LaneLayout(*(tuple((down, across * products) for down, across in each) for each in steps))
         start = column % width * products + column // width if products > 1 else column
-        placed = {(down, across * products): each.to(self._dtype) for (down, across), each in fragments.items()}
+        placed = {(i, j % width * products + j // width): each.to(self._dtype) for (i, j), each in fragments.items()}
         self._layer(layer).at(row, start).store(spread, placed)
 
     def _layer(self, index: Value | int = 0) -> SharedMatrix:
