@@ -21,6 +21,7 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.arrays.libraries import NumPy, library_of
+from tilewright.formats.array import parts_of
 from tilewright.kernels import instances_for, interaction
 from tilewright.targets import running_target, workspace
 from tilewright.targets.host.target import runnable_chips
@@ -77,7 +78,7 @@ class Guarded:
 
     def put(self, array):
         if isinstance(array, tw.Quantized):
-            return tw.Quantized(self.put(array.data), self.put(array.scale), array.block, packed_axis=array.packed_axis)
+            return array.unchecked(format=array.format, **{name: self.put(x) for name, x in parts_of(array).items()})
         is_turned = array.ndim > 1 and not array.flags.c_contiguous
         copy = self.empty(array.mT.shape, array.dtype).mT if is_turned else self.empty(array.shape, array.dtype)
         copy[...] = array

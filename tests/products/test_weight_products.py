@@ -84,6 +84,7 @@ DUAL_CASES = [
     ("cpu", None, "uint4"),
     ("sim:sm_90", "direct_8x32_w4", "nvfp4"),
     ("sim:sm_90", "hopper_decoding_sliced_16x128", "uint4"),
+    ("sim:sm_90", "hopper_decoding_sliced_16x128", "fp8"),  # whose scales do not come through the pipeline
     ("sim:gfx942", "tiled_64x64x64B_w2x2x1", "nf4"),
 ]
 GPU_DUAL_CASES = [pytest.param("torch", *case[1:], marks=pytest.mark.gpu) for case in DUAL_CASES]

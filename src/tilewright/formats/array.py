@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Any, NoReturn, Self
 
@@ -89,13 +90,18 @@ class QuantizedArray:
     def T(self) -> Self:  # noqa: N802
         """The last two axes swapped, without a copy."""
         data, scale, format, zero = self.data, self.scale, self.format, self.zero
-        if format.prepacking is None:
-            if len(data.shape) < 2:
-                return self
-            data = swapped(data)
-            if format.block:
-                scale, zero = swapped(scale), zero if zero is None else swapped(zero)
-        return self.unchecked(data, scale, format.transposed, zero, self.tensor_scale, self.order)
+        if format.prepacking:
+            return self._with_same_arrays_transposed
+        if len(data.shape) < 2:
+            return self
+        if format.block:
+            scale, zero = swapped(scale), zero if zero is None else swapped(zero)
+        return self.unchecked(swapped(data), scale, format.transposed, zero, self.tensor_scale)
+
+    @cached_property
+    def _with_same_arrays_transposed(self) -> Self:
+        """It holds no view that could go out of date, so it is kept for each `x @ p.T`."""
+        return self.unchecked(format=self.format.transposed, **parts_of(self))
 
     def __getitem__(self, index: Any) -> Self:
         return self.unchecked(format=self.format, **indexed(parts_of(self), self.format, self.shape, index))

@@ -55,6 +55,11 @@ class Quantized(QuantizedArray):
     def __rmatmul__(self, other: Any) -> Any:
         return matmul(other, self)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, _types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        """Without it, a tensor's `@` takes 20 µs to raise an error before it leaves the product to `__rmatmul__`."""
+        return matmul(*args) if function.__name__ in ("matmul", "__matmul__") and not kwargs else NotImplemented
+
     def __reduce__(self) -> tuple[Any, ...]:
         return restored, portable(self)
 

@@ -139,11 +139,13 @@ class SimulatedGpu:
 
     def _read(self, items: Array, address: Array, size: int, align: int) -> Array:
         content = np.zeros((len(self._items), size), np.uint8)
-        if len(items):
-            region, positions = self._locate(items, address, size, align, "reads")
+        numbers = self._of(items, address) >> REGION_SHIFT
+        is_mixed = (numbers != numbers[:1]).any()  # as where waves share out the two factors of a dual product
+        for some in [items[numbers == each] for each in np.unique(numbers)] if is_mixed else [items] * bool(len(items)):
+            region, positions = self._locate(some, address, size, align, "reads")
             if region.is_shared:
-                self._note_shared(items, positions, size, "reads", region)
-            content[items] = region.windows(size)[positions]
+                self._note_shared(some, positions, size, "reads", region)
+            content[some] = region.windows(size)[positions]
         return content
 
     def _claim(self, items: Array, address: Array, size: int, align: int) -> tuple[Region, Array]:
