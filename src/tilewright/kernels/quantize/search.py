@@ -71,14 +71,14 @@ def search_scales(k: Builder, config: Search) -> None:
         matrix, row = divmod(line, k.argument("rows", i64))
         batch = batch_coordinates(matrix, rank) if rank else []
         source = x.matrix(batch).starting_at(row, across * side)
-        block = _Block(config, source, k.minimum(side, columns - across * side), tensor_scale)
+        block = _SearchedBlock(config, source, k.minimum(side, columns - across * side), tensor_scale)
         scale, zero = block.search()
         scales.matrix(batch).at(row, across).store(scale)
         if zeros:
             zeros.matrix(batch).at(row, across).store(zero.to(i32).to(u8))
 
 
-class _Block:
+class _SearchedBlock:
     """One block, and the best that has been tried on it."""
 
     def __init__(self, config: Search, source: Tensor, length: Value, tensor_scale: Value | None) -> None:
