@@ -1,8 +1,9 @@
 """How a microkernel multiplies: with FMAs on widened values, or with the chip's dot-product instruction."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.arrays.dtypes import DType, bf16, f32, i32, u32
+from tilewright.arrays.dtypes import DType, bf16, f32, i32, u16, u32
 from tilewright.builder import Value
 from tilewright.kernels.numerics import Numerics, numerics_for
 from tilewright.problem import Form
@@ -21,14 +22,22 @@ class Words:
     lanes: int
     flipped: int = 0  # bits of each word
     may_flush: bool = False
+    order: tuple[int, ...] = ()  # of the values in a vector, if it is not that of k
 
     @property
     def depth(self) -> int:
         return self.dtype.size // self.value.size
 
     def of(self, values: Value) -> Value:
-        words = values.bitcast(self.dtype)
+        words = (values.shuffle(self.order) if self.order else values).bitcast(self.dtype)
         return words ^ self.flipped if self.flipped else words
+
+    def joined(self, places: Sequence[Value]) -> Value:
+        """From a vector of values for each place in the words: one of f32, or two of bf16."""
+        if self.depth == 1:
+            return places[0]
+        low, high = (each.bitcast(u16).to(u32) for each in places)
+        return low | high << 16
 
 
 @dataclass(frozen=True)
@@ -46,8 +55,9 @@ class Arithmetic:
     @classmethod
     def fastest(cls, form: Form, chip: Cpu, *, signed: bool = False) -> "Arithmetic":
         """No size has a say in it, so all the instances of a family still share one order of summation."""
-        usable = (dot for dot in chip.dots if _takes(dot, form) and not (signed and dot.unsigned_left))
-        dot, in_bytes = next(usable, None), form.a.dtype.size == form.b.dtype.size == 1
+        plain = form.decoded  # quantised weights may be rounded to the other factor's bf16, as on a GPU
+        usable = (dot for dot in chip.dots if _takes(dot, plain) and not (signed and dot.unsigned_left))
+        dot, in_bytes = next(usable, None), plain.a.dtype.size == plain.b.dtype.size == 1
         return cls(form.accumulator, chip, dot, may_flush=dot is not None and dot.operand is bf16 and not in_bytes)
 
     @property

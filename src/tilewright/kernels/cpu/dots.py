@@ -1,25 +1,26 @@
 """The dot-product family: vectors run along k, for a few rows of a times a b whose columns are contiguous."""
 
+from dataclasses import replace
+
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.builder.values import add
 from tilewright.integers import ceil_div
 from tilewright.kernels.cpu.arithmetic import Arithmetic
+from tilewright.kernels.cpu.decoding import decoder_for
 from tilewright.kernels.cpu.epilogue import BufferedEpilogue
 from tilewright.kernels.cpu.family import BYTES_A_CYCLE, CLOCK, SKINNY_ROWS, Skinny, schedule_tiles
+from tilewright.kernels.cpu.lines import DecodingLineLoader, LineLoader
 from tilewright.kernels.cpu.microkernel import RegisterTile
 from tilewright.kernels.cpu.packing import RowPacker
-from tilewright.kernels.cpu.runs import sweep
 from tilewright.kernels.cpu.scheduler import Blocking, MacroTile
 from tilewright.kernels.cpu.underflow import LeastExponent, would_flush
-from tilewright.kernels.tensor import Tensor
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Cpu
 from tilewright.targets.launch import KernelSpec, Schedule
 
 _PANEL_BYTES = 16 << 10  # of a's rows in a block of K, where there are few enough to stay in the first-level cache
 _LEAST_ROW_BYTES = 2048
-_PAGE_BYTES = 4096  # the hardware's prefetcher does well on longer runs, and only needs help into each new page
-_AHEAD_BYTES = 512
+_LEAST_CODED_ROW_BYTES = 8192  # a quantised b's lines are short, and decoding leaves time to fetch a from further off
 
 
 class Dots(Skinny):
@@ -28,14 +29,17 @@ class Dots(Skinny):
         return f"dots_{self.mr}x{self.vectors}"
 
     def arithmetic(self, form: Form, chip: Cpu) -> Arithmetic:
-        """Making up for unsigned factors would cost as much as another row."""
+        """Making up for unsigned factors would cost as much as another row, and rounding decoded values more."""
+        if form.a.is_encoded or form.b.is_encoded:
+            return Arithmetic.widening(form, chip)
         return Arithmetic.fastest(form, chip, signed=True)
 
     def layout_refusal(self, problem: Gemm) -> str | None:
         return None if problem.form.b.row_stride == 1 else "the larger operand must be contiguous along K"
 
     def _kc(self, problem: Gemm, chip: Cpu) -> int:
-        row_bytes = max(_PANEL_BYTES >> (problem.m - 1).bit_length(), _LEAST_ROW_BYTES)
+        least = _LEAST_CODED_ROW_BYTES if problem.form.b.is_encoded else _LEAST_ROW_BYTES
+        row_bytes = max(_PANEL_BYTES >> (problem.m - 1).bit_length(), least)
         return row_bytes // self.arithmetic(problem.form, chip).left.value.size
 
     def seconds(self, problem: Gemm, chip: Cpu, splits: int) -> float:
@@ -47,6 +51,10 @@ class Dots(Skinny):
         step = max(rows * self.vectors * arithmetic.slots, loads, 8) / 2 + 0.1 * loads
         if arithmetic.may_flush and (self.mr + 1) * self.vectors + 3 > chip.registers:
             step *= 1.5  # watching b for tiny values takes two more registers, so sums are spilled
+        if decoder := decoder_for(problem.form.b, arithmetic.sums, chip):
+            step += self.vectors * decoder.cycles
+            if self.vectors > 4 or (self.mr + 1) * self.vectors + 6 > chip.registers:
+                step *= 1.5  # each line's scale and addresses take registers too, so some are spilled
         cycles = tiles * (step * ceil_div(problem.k, run) + reducing)
         cycles += problem.m * problem.k * (2 / run if problem.form.a.column_stride == 1 else 2) + 300
         exposed = 1 if self.mr == 1 < problem.m else 0.5  # a one-row tile does not fetch b behind its work
@@ -62,39 +70,40 @@ class Dots(Skinny):
 def dots_gemm(k: Builder, form: Form, instance: Dots, chip: Cpu) -> None:
     """Each sum builds up in a vector of its own, whose elements are added at the end of a block of K."""
     arithmetic, tile = instance.arithmetic(form, chip), MacroTile.dense(k, form)
-    mr, nr, words, run = instance.mr, instance.vectors, arithmetic.right, arithmetic.lanes * arithmetic.depth
+    mr, nr, words = instance.mr, instance.vectors, arithmetic.right
     epilogue = BufferedEpilogue(tile, words.lanes)
-    packer = RowPacker(k, "a rows", arithmetic.left, mr, SKINNY_ROWS, _PANEL_BYTES // words.value.size)
+    decoder, kc = decoder_for(form.b, arithmetic.sums, chip), _PANEL_BYTES // words.value.size
+    loader = DecodingLineLoader(k, words, decoder, nr, kc) if decoder else LineLoader(k, words)
+    packer = RowPacker(k, "a rows", replace(arithmetic.left, order=loader.words.order), mr, SKINNY_ROWS, kc)
 
-    def multiply(way: Arithmetic, panel: Pointer, lines: list[Tensor], ahead: Value, depth: Value) -> list[Value]:
+    def multiply(way: Arithmetic, panel: Pointer) -> list[Value]:
         """A tile's sums over a block of K. No packer sees b, so if it proves to have tiny values they are redone."""
         sums, least = RegisterTile(k, way, mr, nr), LeastExponent(k, words, words.lanes)
 
-        def step(first: Value, left: Value | None) -> None:
-            rights = [least.watch(words.of(line.read(0, first, run, words.value, left))) for line in lines]
+        def step(first: Value, rights: list[Value]) -> None:
             sums.multiply_add(packer.column(panel, first // words.depth), rights, words.lanes)
-            for line in lines:
-                (line.at(0, first) + ahead).prefetch()
 
-        sweep(k, depth, run, step)
+        loader.sweep(step, least)
         rows = [k.variable(k.vector([_add_up(each) for each in vectors])) for vectors in sums.totals()]
         if way.may_flush and not way.is_emulated:
             with k.when(would_flush(packer.least.biased(), least.biased())):
-                for held, again in zip(rows, multiply(way.emulated, panel, lines, ahead, depth), strict=True):
+                for held, again in zip(rows, multiply(way.emulated, panel), strict=True):
                     held.value = again
         return [held.value for held in rows]
 
     for a, b, buffer in epilogue.passes():
         b = b.transposed
-        for start, depth in tile.k_blocks(k.argument("kc")):
+        for start, depth in tile.k_blocks(k.argument("kc"), loader.grain):
             packer.pack(a.starting_at(0, start), tile.rows, depth, fetch_ahead=True)
             for column in k.range(0, tile.columns, nr):
                 lines = [b.starting_at(k.minimum(column + more, tile.columns - 1), start) for more in range(nr)]
                 # What is read next: the following columns, or after the last of them the next block of the first.
-                ahead = k.select(column + nr < tile.columns, k.index(nr * b.row_stride), depth - column * b.row_stride)
-                ahead = k.select(depth > _PAGE_BYTES // form.b.dtype.size, _AHEAD_BYTES // form.b.dtype.size, ahead)
+                is_last, length = column + nr >= tile.columns, depth // b.access.block[1]
+                loader.load(
+                    lines, depth, k.select(~is_last, k.index(nr * b.row_stride), length - column * b.row_stride)
+                )
                 for row in k.range(0, tile.rows, mr):
-                    for down, totals in enumerate(multiply(arithmetic, packer.panel(row), lines, ahead, depth)):
+                    for down, totals in enumerate(multiply(arithmetic, packer.panel(row))):
                         place = buffer + (row + down) * epilogue.pitch + column
                         place.store(k.select(start == 0, totals, add(totals, place.load(nr))))
     epilogue.finish()

@@ -4,8 +4,10 @@ Loaders read values through `Tensor.read`, which widens codes and applies block 
 """
 
 from tilewright.builder import Builder, Pointer, Value
+from tilewright.formats.format import CHUNK
 from tilewright.kernels.cpu.arithmetic import Arithmetic
-from tilewright.kernels.cpu.packing import ColumnPacker, packer_for
+from tilewright.kernels.cpu.decoding import decoder_for
+from tilewright.kernels.cpu.packing import ColumnPacker, DecodingPacker, packer_for
 from tilewright.kernels.cpu.runs import CACHE_LINE, prefetch_run
 from tilewright.kernels.tensor import Tensor
 from tilewright.matrix import Access
@@ -65,9 +67,14 @@ def loader_for_a(a: Access, arithmetic: Arithmetic, is_deep: bool) -> type[Block
 class BlockLoaderB:
     """It packs a block of b. Where a is shifted to be unsigned, each column's sums start from minus what that adds."""
 
-    def __init__(self, k: Builder, arithmetic: Arithmetic, nr: int, capacity: int, kc: int, is_deep: bool) -> None:
+    def __init__(
+        self, k: Builder, b: Access, arithmetic: Arithmetic, nr: int, capacity: int, kc: int, is_deep: bool
+    ) -> None:
         self._k, self._arithmetic, self._nr, self._is_deep = k, arithmetic, nr, is_deep
-        self.packer = ColumnPacker(k, "b panels", arithmetic.right, nr, capacity, kc)
+        decoder = decoder_for(b, arithmetic.sums, arithmetic.chip)
+        panels = k, "b panels", arithmetic.right, nr, capacity, kc
+        self.packer = DecodingPacker(*panels, decoder) if decoder else ColumnPacker(*panels)
+        self.grain = CHUNK if decoder else 16  # blocks of K start on multiples of this
         self._initial = k.shared("initial sums", arithmetic.sums, capacity, align=CACHE_LINE)
 
     def load(self, source: Tensor, columns: Value, depth: Value) -> None:

@@ -4,10 +4,12 @@ from abc import ABC, abstractmethod
 from functools import partial, reduce
 from operator import or_
 
-from tilewright.arrays.dtypes import u8, u16
+from tilewright.arrays.dtypes import u8, u16, u32
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.kernels.cpu.arithmetic import Words
-from tilewright.kernels.cpu.runs import CACHE_LINE, prefetch_run, sweep
+from tilewright.kernels.cpu.decoding import VectorDecoder
+from tilewright.kernels.cpu.qparams import SideBySide
+from tilewright.kernels.cpu.runs import CACHE_LINE, interleave, prefetch_run, sweep
 from tilewright.kernels.cpu.underflow import LeastExponent
 from tilewright.kernels.tensor import Index, Tensor
 
@@ -101,29 +103,63 @@ class ColumnPacker(Packer):
 
     def _pack_by_transposing(self, source: Tensor, rows: Value, depth: Value) -> None:
         """Vectors are put together from 16-byte pieces of rows, so that no shuffle has to cross pieces."""
-        k, lanes, side = self._k, self._words.lanes, 16 // self._words.dtype.size
+        k, lanes = self._k, self._words.lanes
         self.least = LeastExponent(k, self._words, lanes)
         for row in k.range(0, k.ceil_div(rows, self._height) * self._height, lanes):
             lines = [source.starting_at(k.minimum(row + more, rows - 1), 0) for more in range(lanes)]
-            target = self.panel(row - row % self._height) + row % self._height
-            sweep(k, depth, side * self._words.depth, partial(self._transpose, lines, target, side))
+            self._pack_lines(lines, self.panel(row - row % self._height) + row % self._height, depth)
+
+    def _pack_lines(self, lines: list[Tensor], target: Pointer, depth: Value) -> None:
+        side = 16 // self._words.dtype.size
+        sweep(self._k, depth, side * self._words.depth, partial(self._transpose, lines, target, side))
 
     def _transpose(self, lines: list[Tensor], target: Pointer, side: int, first: Value, left: Value | None) -> None:
         k, words = self._k, self._words
         stored = words.value if lines[0].access.is_encoded else lines[0].access.dtype
         pieces = [line.read(0, first, side * words.depth, stored, left) for line in lines]
         vectors = [words.of(k.vector(pieces[index::side]).to(words.value)) for index in range(side)]
-        for _ in range(side.bit_length() - 1):
-            pairs = zip(vectors[: side // 2], vectors[side // 2 :], strict=True)
-            vectors = [_interleave(a, b, side, start) for a, b in pairs for start in (0, side // 2)]
-        for step, vector in enumerate(vectors):
+        for step, vector in enumerate(_transposed(vectors)):
             (target + (first // words.depth + step) * self._height).store(self.least.watch(vector))
 
 
-def _interleave(a: Value, b: Value, side: int, start: int) -> Value:
-    """In each piece of `side` elements, alternate a's and b's from `start` on."""
-    picks = [piece + start + step for piece in range(0, a.width, side) for step in range(side // 2)]
-    return a.shuffle([index for pick in picks for index in (pick, pick + a.width)], b)
+class DecodingPacker(ColumnPacker):
+    """It transposes the codes while they are narrow. Each lane then decodes a row of its own."""
+
+    def __init__(
+        self, k: Builder, name: str, words: Words, height: int, capacity: int, kc: int, decoder: VectorDecoder
+    ) -> None:
+        super().__init__(k, name, words, height, capacity, kc)
+        self._decoder, self._qparams = decoder, SideBySide(k, words.lanes, words.lanes, kc)
+
+    def _pack_lines(self, lines: list[Tensor], target: Pointer, depth: Value) -> None:
+        k, words, decoder, in_word = self._k, self._words, self._decoder, 4 * self._decoder.in_byte
+        starts, whole = [line.at(0, 0) for line in lines], depth // (4 * in_word) * (4 * in_word)
+        self._qparams.load(lines, depth)
+        for first in k.range(0, whole, 4 * in_word):
+            offset = first // decoder.in_byte
+            pieces = [(start + offset).cast(u32).load(4, align=1) for start in starts]
+            for number, codes in enumerate(_transposed([k.vector(pieces[index::4]) for index in range(4)])):
+                qparams = self._qparams.at(first + number * in_word // decoder.group * decoder.group)
+                values = [qparams.applied(levels).to(words.value) for levels in decoder.across(codes)]
+                for place in range(0, in_word, words.depth):
+                    step = first // words.depth + (number * in_word + place) // words.depth
+                    run = words.joined(values[place : place + words.depth])
+                    (target + step * self._height).store(self.least.watch(run))
+            # Four turns use up a cache line of each row, so each turn fetches one for a quarter of the next rows.
+            for row in range(0, len(lines), 4):
+                later = lines[0].elements.at(len(lines) + row + offset // 16 % 4, offset | CACHE_LINE - 1)
+                later.prefetch(level=2)
+        for first in k.range(whole, depth, 4 * words.depth):
+            self._transpose(lines, target, 4, first, depth - first)
+
+
+def _transposed(vectors: list[Value]) -> list[Value]:
+    """Each square of elements that they hold in their 16-byte pieces."""
+    side = len(vectors)
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(vectors[: side // 2], vectors[side // 2 :], strict=True)
+        vectors = [interleave(a, b, side, start) for a, b in pairs for start in (0, side // 2)]
+    return vectors
 
 
 def packer_for(source: Tensor) -> type[Packer]:

@@ -38,3 +38,9 @@ def unrolled(count: Value, unroll: int, visit: Callable[[Value], None], meanwhil
 def prefetch_run(start: Pointer, count: int, *, level: int = 1) -> None:
     for offset in range(0, count, CACHE_LINE // start.dtype.size):
         (start + offset).prefetch(level=level)
+
+
+def interleave(a: Value, b: Value, side: int, start: int) -> Value:
+    """In each piece of `side` elements, alternate a's and b's from `start` on."""
+    picks = [piece + start + step for piece in range(0, a.width, side) for step in range(side // 2)]
+    return a.shuffle([index for pick in picks for index in (pick, pick + a.width)], b)

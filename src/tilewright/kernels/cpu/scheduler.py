@@ -47,11 +47,11 @@ class MacroTile:
         depth = k.maximum(k.minimum(count * SLICE_GRAIN, operands.k - first * SLICE_GRAIN), 0)
         return cls(operands, number, split, splits, row, column, rows, columns, first * SLICE_GRAIN, depth)
 
-    def k_blocks(self, kc: Value | int) -> Iterator[tuple[Value, Value]]:
+    def k_blocks(self, kc: Value | int, grain: int = 16) -> Iterator[tuple[Value, Value]]:
         """A loop over the start and depth of even parts of the slice, of at most kc. An empty slice still has one."""
         k = self.depth.k
         count = k.maximum(k.ceil_div(self.depth, kc), 1)
-        length = k.minimum(k.ceil_div(self.depth, count * 16) * 16, kc)
+        length = k.minimum(k.ceil_div(self.depth, count * grain) * grain, kc)
         for block in k.range(0, count):
             return_if_cancelled(k)
             yield block * length, k.maximum(k.minimum(length, self.depth - block * length), 0)
