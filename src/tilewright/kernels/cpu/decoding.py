@@ -6,7 +6,7 @@ The values are those of `Tensor.read`, bit for bit: `(code - zero) * scale`, wit
 from collections.abc import Iterator, Sequence
 from math import gcd
 
-from tilewright.arrays.dtypes import DType, f32, i4, nf4, u4, u8, u16, u32, u64
+from tilewright.arrays.dtypes import DType, e4m3, f16, f32, i4, i8, i16, nf4, u4, u8, u16, u32, u64
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.formats.decoding import code_values, field_of
 from tilewright.formats.format import CHUNK
@@ -105,6 +105,29 @@ class ByteTableDecoder(VectorDecoder):
         return [interleave(*pair, 8, start).bitcast(f32) for pair in zip(low, high, strict=True) for start in (0, 4)]
 
 
+class E4m3Decoder(VectorDecoder):
+    """It moves the codes' bits into f16s, which fill a vector twice as densely as f32s, and which the chip converts."""
+
+    @property
+    def cycles(self) -> float:
+        return (5 + len(self._lines.qparams)) / 2
+
+    def _levels_along(self, place: Pointer) -> Iterator[Value]:
+        for first in range(0, CHUNK, 2 * self.lanes):
+            yield from self._widened((place + first).load(2 * self.lanes))
+
+    def across(self, words: Value) -> list[Value]:
+        codes = words.bitcast(u8).shuffle([4 * word + byte for byte in range(4) for word in range(self.lanes)])
+        return [*self._widened(codes[: 2 * self.lanes]), *self._widened(codes[2 * self.lanes :])]
+
+    def _widened(self, codes: Value) -> Iterator[Value]:
+        """The top bit of the exponent starts as a copy of the sign. Only NaN, being all ones, carries into it."""
+        bits = codes.bitcast(i8).to(i16).bitcast(u16) << 7
+        halves = (bits ^ (bits + 0x80 & 0x4000)).bitcast(f16)
+        for half in (halves[: self.lanes], halves[self.lanes :]):
+            yield half.to(f32) * 2.0 ** (f16.exponent_bias - e4m3.exponent_bias)
+
+
 def decoder_for(b: Access, sums: DType, chip: Cpu) -> VectorDecoder | None:
     """None for a plain factor, and for one that is left to `Tensor.read`."""
     lines = b.transposed
@@ -114,5 +137,7 @@ def decoder_for(b: Access, sums: DType, chip: Cpu) -> VectorDecoder | None:
     kind = VectorDecoder
     if lines.dtype.is_packed and "avx2" in chip.needs:
         kind = FloatTableDecoder if "avx512f" in chip.needs else ByteTableDecoder
+    elif lines.dtype is e4m3 and chip.converts_f16:
+        kind = E4m3Decoder
     decoder = kind(lines, chip.lanes(f32))
     return decoder if decoder.group >= LEAST_BLOCK else None
