@@ -26,6 +26,7 @@ from tilewright.kernels import instances_for, interaction
 from tilewright.targets import running_target, workspace
 from tilewright.targets.host.target import runnable_chips
 
+from exact_weights import SCHEMES, exact_weight
 from quantized import assert_quantized, packed, scale_shape, to_device, to_host, values_of
 from support import (
     BYTE_TYPES,
@@ -196,6 +197,22 @@ def products_on_the_cpu(memory, everything):
     assert all(ran[family] for family in names), ran
 
 
+WEIGHTS = [  # K ends in a whole chunk of codes, in half of one, or inside a short block
+    *(("uint4", "dots_2x4", 256), ("nvfp4", "dots_1x4", 272), ("fp8", "dots_1x2", 131)),
+    *(("uint4", "packed_3x2v", 262), ("mxfp4", "packed_8x1v", 96), ("fp8", "packed_8x1v", 144)),
+]
+
+
+def weights(memory, cases, targets):
+    """Whose decoders load codes, scales and zero points a vector at a time. They take turns at the targets."""
+    for (name, instance, k), target in zip(cases, cycle(targets)):
+        x, (q, values) = small_integers((3, k), SCHEMES[name].activations), exact_weight(name, (19, k))
+        for _ in memory.sides():
+            print(target, instance, name, k, flush=True)
+            result = tw.matmul(memory.put(x), memory.put(q).T, out_dtype=f32, instance=instance, target=target)
+            np.testing.assert_array_equal(result, widened(x) @ values.T)
+
+
 _RAGGED, _ODD = Shape((136, 200, 72), (2,)), Shape((131, 197, 75))
 _DEEP, _ODD_DEEP = Shape((24, 72, 1400), (), 4), Shape((23, 69, 1403), (2,), 22)
 GPU_CASES = [
@@ -288,7 +305,11 @@ def overrun(memory):
 def on_the_cpu(*, everything):
     memory = Guarded("cpu")
     products_on_the_cpu(memory, everything)
-    for memory.target in [f"cpu:{chip.name}" for chip in runnable_chips()] if everything else ["cpu"]:
+    targets = [f"cpu:{chip.name}" for chip in runnable_chips()]
+    for target in targets if everything else ():
+        weights(memory, [(name, *case[1:]) for name in SCHEMES for case in WEIGHTS], [target])
+    weights(memory, WEIGHTS, targets[:2])
+    for memory.target in targets if everything else ["cpu"]:
         graphs(memory)
         quantizing(memory, QUANTIZING if everything else QUANTIZING[1:2])
         interactions(memory, INTERACTIONS if everything else INTERACTIONS[:1])

@@ -35,6 +35,11 @@ class VectorDecoder:
         widening = 6 if codes in (i4, u4) else 30 if codes.is_packed else 2 if codes.is_integer else 9
         return (widening + len(self._lines.qparams)) / (2 if self.lanes == 16 else 3)
 
+    @property
+    def registers(self) -> int:
+        """That each line holds while `along` is at work on it."""
+        return 1 + len(self._lines.qparams) + (self._codes is nf4)
+
     def along(self, place: Pointer, groups: Sequence[Qparams]) -> Iterator[Value]:
         """The vectors of a chunk of one line."""
         for first, levels in zip(range(0, CHUNK, self.lanes), self._levels_along(place), strict=True):

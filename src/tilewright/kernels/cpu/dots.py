@@ -53,8 +53,8 @@ class Dots(Skinny):
             step *= 1.5  # watching b for tiny values takes two more registers, so sums are spilled
         if decoder := decoder_for(problem.form.b, arithmetic.sums, chip):
             step += self.vectors * decoder.cycles
-            if self.vectors > 4 or (self.mr + 1) * self.vectors + 6 > chip.registers:
-                step *= 1.5  # each line's scale and addresses take registers too, so some are spilled
+            if self.vectors > 4 or (self.mr + decoder.registers) * self.vectors + 4 > chip.registers:
+                step *= 1.5  # addresses or vectors are spilled
         cycles = tiles * (step * ceil_div(problem.k, run) + reducing)
         cycles += problem.m * problem.k * (2 / run if problem.form.a.column_stride == 1 else 2) + 300
         exposed = 1 if self.mr == 1 < problem.m else 0.5  # a one-row tile does not fetch b behind its work
@@ -115,5 +115,5 @@ def _add_up(vector: Value) -> Value:
     return vector
 
 
-_REGISTER_TILES = (1, 4), (1, 8), (2, 2), (2, 4), (3, 3), (3, 6), (4, 2), (4, 3), (4, 4), (4, 6)
+_REGISTER_TILES = (1, 2), (1, 4), (1, 8), (2, 2), (2, 4), (3, 3), (3, 6), (4, 2), (4, 3), (4, 4), (4, 6)
 INSTANCES = tuple(Dots(mr, vectors) for mr, vectors in _REGISTER_TILES)
