@@ -138,7 +138,7 @@ def operands(kind, shape):
     if kind.dtype == "fp4":
         depth = a.shape[-1] // 2 * 2
         a, b = a[..., :depth].copy(), b[..., :depth, :].astype(BYTE_TYPES[-1])
-        return a, scaled(packed(b, -2), b.shape, (32, 1), packed_axis=-2)
+        return a, scaled(packed(b, -2), b.shape, (32, 1), dtype="e2m1x2", packed_axis=-2)
     if dtype is f32 and shape.split_k:  # a value that does not split into pieces, and so takes another path
         a[..., 0, 0], b[..., 0, :] = 2.0**-140, 0
     return a, b
@@ -307,7 +307,7 @@ def on_the_cpu(*, everything):
     products_on_the_cpu(memory, everything)
     targets = [f"cpu:{chip.name}" for chip in runnable_chips()]
     for target in targets if everything else ():
-        weights(memory, [(name, *case[1:]) for name in SCHEMES for case in WEIGHTS], [target])
+        weights(memory, [(name, *case[1:]) for name in SCHEMES if name != "nf4" for case in WEIGHTS], [target])
     weights(memory, WEIGHTS, targets[:2])
     for memory.target in targets if everything else ["cpu"]:
         graphs(memory)

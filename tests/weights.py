@@ -49,6 +49,7 @@ SCHEMES = {
 }
 UNUSUAL = {
     "uint4_by_16": WeightScheme("u4", (1, 16), f16, u8),
+    "int4_by_48": WeightScheme("i4", (1, 48), bf16),
     "float_zeros": WeightScheme("u4", (1, 64), f32, f32),
     "int4_by_rows": WeightScheme("i4", (1, -1), f32, i8),
     "one_scale": WeightScheme("i4", None, f32, None, 3.0),

@@ -164,6 +164,17 @@ def test_fp8_and_rounded_f32_go_through_bf16(target):
     assert_product(tw.matmul(a, b, out=poisoned((13, 70), f32), **options), a, b)
 
 
+@BF16_DOTS
+@pytest.mark.parametrize("scale", [0.37, 2.0**-130])
+def test_quantised_weights_are_rounded_once_to_bf16_and_keep_subnormals(target, scale):
+    x, codes = normal((7, 1070), bf16), np.random.default_rng(0).integers(0, 16, (37, 1070), np.uint8)
+    scales = np.full((37, 9), scale, bf16)
+    q = tw.Quantized(codes[:, ::2] | codes[:, 1::2] << 4, scales, (1, 128), dtype="i4")
+    values = (codes.view(ml_dtypes.int4).astype(f32) * f32(scales[0, 0])).astype(bf16)
+    x = x if scale > 0.1 else x * bf16(2.0**100)
+    assert_product(tw.matmul(x, q.T, out=poisoned((7, 37), f32), target=target, instance="packed_3x2v"), x, values.T)
+
+
 @on_chips("avx512_bf16")
 def test_the_stand_in_gives_the_processors_bits(target):
     (a, b), options = factors(13, 70, 1501, bf16, "NT"), {"out_dtype": f32, "instance": "packed_3x2v"}
