@@ -15,7 +15,8 @@ from numpy.lib.array_utils import byte_bounds
 
 import tilewright as tw
 from tilewright.arrays.dtypes import RESULT_TYPES, as_dtype
-from tilewright.arrays.view import View
+from tilewright.arrays.view import Device, View
+from tilewright.bench.case import Case
 from tilewright.planning.options import Options
 from tilewright.planning.request import Number, Request
 from tilewright.runtime.plan import Plan
@@ -191,6 +192,12 @@ def plan_for(target, m, n, k, dtype, layout="NN", batch=(), *, bias=False, activ
         a, b, None, None, row, Number.ONE, None, out_dtype and as_dtype(out_dtype, "out", RESULT_TYPES), activation
     )
     return Plan(request.problem, Options(**options), assembling_target(target))
+
+
+def weights_plan(target, scheme, m, dtype="bf16", **options):
+    """Likewise, by a prepacked weight."""
+    problem = Case(m, 1024, 1024, 1, dtype, "NT", op=scheme).problem(Device("cuda"))
+    return Plan(problem, Options(**options), assembling_target(target))
 
 
 def supported_or_skip(backend, name, a, b, **options):

@@ -18,7 +18,7 @@ from tilewright.targets.driver import DriverError
 from tilewright.targets.launch import KernelSpec
 
 from amd.code_objects import metadata, needs_linker, own_arguments
-from support import LAYOUTS, plan_for
+from support import LAYOUTS, plan_for, weights_plan
 
 EVERYTHING = bool(os.environ.get("TILEWRIGHT_TEST_ALL"))
 NO_SCRATCH = " 0 bytes of scratch\n"
@@ -37,6 +37,23 @@ def largest(chip, dtype, layout, size, options):
     }
     name = next(each.name for each in instances_for(AMD_CHIPS[chip]) if each.name in usable)
     return plan_for(chip, size, size, size, dtype, layout, instance=name, **options)
+
+
+@pytest.mark.parametrize(
+    ("chip", "scheme", "m"),
+    [
+        ("gfx942", "int4", 1),
+        ("gfx942", "nf4", 512),
+        ("gfx950", "mxfp4", 8),
+        ("gfx1100", "uint4", 1),
+        ("gfx1201", "fp8", 4),
+    ],
+)
+def test_weights_are_decoded_for_the_matrix_unit_in_one_launch_without_scratch(chip, scheme, m):
+    plan = weights_plan(chip, scheme, m)
+    assert len(plan.schedule.launches) == 1
+    assert re.search("v_mfma|v_wmma", text := plan.assembly())
+    assert text.endswith(NO_SCRATCH)
 
 
 @pytest.mark.parametrize(("turn", "chip"), list(enumerate(AMD_CHIPS)))

@@ -35,6 +35,10 @@ def test_cpu_kernels_run_between_guard_pages_which_catch_a_planted_overrun():
 def product(family):
     """Each of these gives a call, and the arrays that it reads. The call returns those that it writes."""
     a, b = np.ones((40, 3, 5), f16), np.ones((40, 5, 7), f16)
+    if family == "Direct":
+        a, codes, scale = np.ones((2, 3, 160), f16), np.ones((2, 7, 80), np.uint8), np.ones((2, 7, 5), f16)
+        b = tw.Quantized(codes, scale, (1, 32), dtype="i4").T
+        return lambda: [tw.matmul(a, b, instance="direct_8x32_w4", target=TARGET)], [a, codes, scale]
     own = {each.name for each in instances_for(CHIP) if type(each).__name__ == family}
     name = next(each.name for each in tw.instances(a, b, target=TARGET) if each.name in own)
     return lambda: [tw.matmul(a, b, instance=name, target=TARGET)], [a, b]

@@ -8,7 +8,7 @@ from tilewright.kernels import instances_for
 from tilewright.targets import GPUS
 
 from ptxas import assembled
-from support import LAYOUTS, plan_for
+from support import FOR_WEIGHTS, LAYOUTS, plan_for, weights_plan
 
 HEAVY = {"bias": True, "activation": "gelu"}
 
@@ -61,6 +61,19 @@ def test_hoppers_instances_assemble_without_spills(number, name, tmp_path):
     text = assembled(plan.target, kernels, tmp_path)
     assert ("m16n8k8.row.col.f64" if plan.problem.form.operand.part.size == 8 else "wgmma.mma_async") in text
     assert "cp.async.bulk.tensor" in text
+
+
+SCHEMES = [("int4", "bf16"), ("uint4", "f16"), ("mxfp4", "bf16"), ("nvfp4", "f16"), ("int8", "bf16"), ("fp8", "bf16")]
+DECODING = [each.name for each in instances_for(GPUS["sm_90"]) if each.name.startswith(FOR_WEIGHTS)]
+
+
+@pytest.mark.parametrize(("number", "name"), list(enumerate(DECODING)))
+def test_the_instances_for_weights_assemble_without_spills(number, name, tmp_path):
+    chip = "sm_80" if name.startswith("direct") and number % 2 else "sm_90"
+    plans = (weights_plan(chip, scheme, 8, dtype, instance=name) for scheme, dtype in SCHEMES[number % 6 :] + SCHEMES)
+    plan = next(x for x in plans if any(each.name == name and each.supported for each in x.candidates))
+    assert len(plan.schedule.launches) == 1
+    assert ("mma.sync" if name.startswith("direct") else "wgmma.mma_async") in assemble(plan, tmp_path)
 
 
 @pytest.mark.parametrize(("number", "name"), list(enumerate(names("sm_80", "tiled"))))

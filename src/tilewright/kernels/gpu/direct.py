@@ -197,7 +197,9 @@ def _config(instance: Direct, form: Form, chip: Gpu) -> DirectConfig | str:
     sums_own_rows = mma.a.in_blocks(1, mma.k).lane_steps == mma.c.in_blocks(1, mma.n).lane_steps
     is_whole = (zero := codes.qparam_types[1]) is None or zero.is_integer
     scales_sums = bool(codes.scale) and is_whole and sums_own_rows and block_length(codes, depth) == depth
-    registers = 40 + 2 * m + n * (1.5 + 0.5 * bool(codes.zero) + 0.25 * (not scales_sums)) + 40 * (codes.dtype is nf4)
+    registers = (
+        28 + 3.5 * m + n * (1.5 + 0.75 * bool(codes.zero) + 0.25 * (not scales_sums)) + 40 * (codes.dtype is nf4)
+    )
     resident = chip.registers // (round_up(int(registers), 8) * instance.waves * chip.wave_size)
     return DirectConfig(mma, (m, n, depth), resident, scales_sums) if resident else "it has too few registers"
 

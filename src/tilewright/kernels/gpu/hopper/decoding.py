@@ -29,7 +29,6 @@ from tilewright.matrix import Access
 from tilewright.targets.launch import Argument
 
 _K = 16  # of one wgmma
-_HELD_FRAGMENTS = 4  # in a batch
 
 
 class _Box(NamedTuple):
@@ -208,7 +207,7 @@ class DecodingMainloop(Mainloop):
         k, loader, depth = pipeline.k, pipeline.loaders[0], self.policy.depth
         assert isinstance(loader, CodesLoader)
         sums, rights = Accumulator(k, self.policy.types, len(self._tops), self.columns), pipeline.describing(1)
-        batch = min(_HELD_FRAGMENTS // len(self._tops) * _K, depth // 2)
+        batch = min(_K * (4 if loader.outer < 256 else 2), depth // 2)  # the tallest tiles have few registers to spare
         with k.when(tile.steps > 0):
             reader, previous = _WarpReader(loader, tile, row + k.wave % WARPS * 16, self._tops), k.variable(k.index(0))
             for step in k.range(tile.first, tile.first + tile.steps):

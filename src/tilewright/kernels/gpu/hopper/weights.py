@@ -101,7 +101,7 @@ class DecodingPersistent(_Decoding, Persistent):
 INSTANCES = (
     *(DecodingSliced(m, 64) for m in (16, 32, 48)),
     *(DecodingSliced(m, 128) for m in (16, 32, 48, 64, 96, 128)),
-    *(DecodingSliced(m, n) for m, n in ((16, 192), (32, 192), (16, 256), (64, 256))),
+    *(DecodingSliced(m, n) for m, n in ((16, 192), (32, 192), (64, 192), (16, 256))),
     *(DecodingPersistent(m, n) for m, n in ((128, 256), (128, 192), (128, 128), (192, 192), (192, 128))),
     DecodingPersistent(128, 256, "m"),
 )
