@@ -57,7 +57,7 @@ def test_every_code_multiplies_as_its_makers_have_it(site, instance, name, dtype
     backend = Backend(site)
     (q, values), options = every_code(name), {"target": backend.target, "instance": instance}
     x, p, out = put(backend, np.ones((2, 128), dtype)), prepacked(backend, q), poisoned((2, len(values)), f32)
-    if instance and instance not in map(str, tw.instances(x, p.T, all=True, target=backend.target)):
+    if backend.is_gpu and instance and instance not in map(str, tw.instances(x, p.T, all=True, target=backend.target)):
         pytest.skip("this GPU is no Hopper")
     got = to_host(tw.matmul(x, p.T, out=put(backend, out), **options), f32).astype(f64)
     with np.errstate(all="ignore"):

@@ -94,7 +94,7 @@ GPU_DUAL_CASES = [pytest.param("torch", *case[1:], marks=pytest.mark.gpu) for ca
 def test_swiglu_of_two_weights_is_one_launch(backend, instance, name):
     x, ((gate, of_gate), (up, of_up)) = normal((3, 256), f16), (weight(name, (72, 256), seed) for seed in (0, 1))
     arguments = put(backend, x), prepacked(backend, gate), prepacked(backend, up)
-    if instance and instance not in map(
+    if backend.is_gpu and instance not in map(
         str, tw.instances(arguments[0], arguments[1].T, all=True, target=backend.target)
     ):
         pytest.skip("this GPU is no Hopper")

@@ -36,7 +36,7 @@ def save(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
             parts, facts = portable(array)
             named, quantised[name] = {f"{name}.{x}": part for x, part in parts.items()}, facts | {"parts": [*parts]}
         for key, part in named.items():
-            if key in tensors or key == "__metadata__" or (key in quantised and not is_quantised):
+            if key in tensors or key == "__metadata__":
                 raise ValueError(f"the name '{key}' is taken in the file: rename an array")
             tensors[key] = _storable(on_host(part, key), key, is_part=is_quantised)
     try:
