@@ -116,9 +116,20 @@ def test_options_say_what_a_kernel_on_tensors_computes():
 
 def test_quantised_factors_stay_quantised():
     codes, scale = np.arange(8 * 16, dtype=np.uint8).reshape(8, 16), np.full((8, 1), 0.3, f32)
-    a, w = A[:, :32], tw.Quantized(codes, scale, (1, -1))
+    a, w = A[:, :32], tw.Quantized(codes, scale, (1, -1), dtype="e2m1x2")
     found = tw.bench.compare(lambda a, b, out: tw.matmul(a, b, out=out), a, w.T, rounds=1)
     assert list(found.peers) == ["Tilewright"], found
+
+
+def test_a_weight_keeps_its_zero_points_tensor_scale_and_order():
+    def forgetful(a, b, out):
+        out[...] = a @ b.unpack().dequantize()
+
+    codes, scale = np.arange(8 * 16, dtype=np.uint8).reshape(8, 16), np.full((8, 2), 0.3, np.float16)
+    q = tw.Quantized(codes, scale, (1, 16), dtype="u4", zero=codes[:, :2] % 16, tensor_scale=0.7)
+    a, w = A[:, :32], tw.prepack(q, order=range(31, -1, -1), target="sim:sm_80")
+    assert tw.bench.compare(lambda a, b, out: np.matmul(a, b.dequantize(), out=out), a, w.T, rounds=1)
+    assert not tw.bench.compare(forgetful, a, w.T, rounds=1)
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tilewright.arrays.dtypes import ARRAY_TYPES, DType, as_dtype, e2m1x2
+from tilewright.arrays.dtypes import ARRAY_TYPES, DType, as_dtype, e2m1x2, f32, i4, nf4, u4, u8
 from tilewright.bench.arena import Replica
 from tilewright.bench.operands import Contender, OperandSet
 from tilewright.bench.rig import Rig
 from tilewright.check import Verdict, verify
 from tilewright.check.judging import verify_whole_numbers
-from tilewright.formats.array import QuantizedArray
+from tilewright.formats.array import QuantizedArray, parts_of
 from tilewright.products.weights.quantized import Quantized
 
 Data = Literal["the given data", "random data", "small integers"]
@@ -24,27 +24,29 @@ _TRIALS: tuple[tuple[Data, str], ...] = (
     ("small integers", ""),
 )
 _PALETTE = 1 << 16
-_PACKED_SIGNS = (0x22, 0x2A, 0xA2, 0xAA)  # pairs of 1 and -1 in fp4
+_ZERO = 2  # the zero point for small integers
+_SIGNS = {e2m1x2: (2, 10), i4: (1, 15), nf4: (15, 0), u4: (3, 1), u8: (3, 1)}  # the codes of 1 and -1
 _DEVIATIONS = 8  # times √K, beyond which no sum of random signs strays
 
 
 def converted(operand: Any, convert: Callable[[Any], Any]) -> Any:
     if isinstance(operand, QuantizedArray):
-        return Quantized.unchecked(convert(operand.data), convert(operand.scale), operand.format)
+        return Quantized.unchecked(format=operand.format, **{name: convert(x) for name, x in parts_of(operand).items()})
     return convert(operand)
 
 
 def replica_bytes(operand: Any) -> int:
     if isinstance(operand, QuantizedArray):
-        return replica_bytes(operand.data) + replica_bytes(operand.scale)
+        return sum(map(replica_bytes, parts_of(operand).values()))
     return Replica.size_of(operand)
 
 
 def _palette(dtype: DType, data: Data) -> np.ndarray[Any, Any]:
     """No small integer is zero, so that every k counts in every element."""
     random = np.random.default_rng(0)
-    if dtype is e2m1x2:
-        return np.array(_PACKED_SIGNS if data == "small integers" else range(256), np.uint8)
+    if signs := _SIGNS.get(dtype):
+        held = [low | high << 4 for high in signs for low in signs] if dtype.is_packed else signs
+        return np.array(held if data == "small integers" else range(256), np.uint8)
     if data == "small integers":
         return np.array([1, -1, 1j, -1j] if dtype.is_complex else [1, -1], dtype.numpy)
     if dtype.is_integer:
@@ -58,7 +60,8 @@ class Stand:
 
     def __init__(self, rig: Rig, a: Any, b: Any, out: Any, options: dict[str, Any]) -> None:
         self._rig, self._options, self._out = rig, options, Replica(out, rig)
-        self._codes, self._scales = list[tuple[Replica, DType]](), list[tuple[Replica, DType]]()
+        self._codes = list[tuple[Replica, DType]]()
+        self._others = list[tuple[Replica, np.ndarray[Any, Any] | None]]()  # each with its element for small integers
         self.operands = OperandSet(self._replicated(a), self._replicated(b), self._out.array)
         self.verdict: Verdict | None = None  # the last that failed, or that was on the given data
         self._fill("the given data")
@@ -92,9 +95,14 @@ class Stand:
         if not isinstance(factor, QuantizedArray):
             self._codes.append((plain := Replica(factor, self._rig), plain.dtype))
             return plain.array
-        self._codes.append((codes := Replica(factor.data, self._rig), factor.format.dtype))
-        self._scales.append((scale := Replica(factor.scale, self._rig), factor.format.scale_dtype))
-        return Quantized.unchecked(codes.array, scale.array, factor.format)
+        format, parts = factor.format, {name: Replica(x, self._rig) for name, x in parts_of(factor).items()}
+        self._codes.append((parts["data"], format.dtype))
+        exact = {"scale": (1, format.scale_dtype), "zero": (_ZERO, format.zero_dtype), "tensor_scale": (1, f32)}
+        for name, part in [*parts.items()][1:]:
+            number, dtype = exact.get(name, (0, None))
+            fields = np.full(part.dtype.size // dtype.size, number, dtype.numpy) if dtype else None
+            self._others.append((part, None if fields is None else fields.view(part.dtype.numpy)))
+        return Quantized.unchecked(format=format, **{name: part.array for name, part in parts.items()})
 
     def _fill(self, data: Data) -> None:
         for seed, (codes, dtype) in enumerate(self._codes, 1):
@@ -102,11 +110,11 @@ class Stand:
                 codes.restore()
             else:
                 codes.draw(_palette(dtype, data), seed)
-        for scale, dtype in self._scales:
-            if data == "small integers":
-                scale.draw(np.ones(1, dtype.numpy), 0)
+        for part, element in self._others:
+            if data == "small integers" and element is not None:
+                part.draw(element, 0)
             else:
-                scale.restore()
+                part.restore()
 
     def _poisoned(self) -> Any:
         """Fills `out`, and returns the memory that holds it, margins and padding included."""
