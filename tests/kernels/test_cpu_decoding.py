@@ -57,6 +57,14 @@ def test_every_code_under_extreme_scales_has_its_value(target, name, instance):
         np.testing.assert_allclose(out[:, 2, fits], expected[:, 2, fits], rtol=1e-5, atol=134 * 2.0**-149)
 
 
+def test_batch_invariant_bits_are_the_same_whichever_factor_the_weight_becomes():
+    x, (q, values) = normal((5, 1296), f32), weight("int4_by_48", (35, 1296))
+    outs = poisoned((5, 35), f32), poisoned((35, 5), f32).T
+    by_rows, by_columns = (tw.matmul(x, q.T, out=out, batch_invariant=True) for out in outs)
+    assert_product(by_rows, x, values.T.astype(f32))
+    assert by_rows.tobytes() == by_columns.tobytes()
+
+
 @pytest.mark.parametrize("instance", FAMILIES)
 def test_swiglu_decodes_each_weight_with_its_own_scales_and_zero_points(instance):
     x, (gate, gates), (up, ups) = normal((3, 640), f32) / 16, *(weight("uint4", (45, 640), seed) for seed in (1, 2))

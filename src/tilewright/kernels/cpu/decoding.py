@@ -10,7 +10,7 @@ from tilewright.arrays.dtypes import DType, e4m3, f16, f32, i4, i8, i16, nf4, u4
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.formats.decoding import code_values, field_of
 from tilewright.formats.format import CHUNK
-from tilewright.kernels.cpu.qparams import LEAST_BLOCK, Qparams, block_length
+from tilewright.kernels.cpu.qparams import LEAST_BLOCK, WideQparams, block_length
 from tilewright.kernels.cpu.runs import interleave
 from tilewright.matrix import Access
 from tilewright.targets.chips import Cpu
@@ -40,7 +40,7 @@ class VectorDecoder:
         """That each line holds while `along` is at work on it."""
         return 1 + len(self._lines.qparams) + (self._codes is nf4)
 
-    def along(self, place: Pointer, groups: Sequence[Qparams]) -> Iterator[Value]:
+    def along(self, place: Pointer, groups: Sequence[WideQparams]) -> Iterator[Value]:
         """The vectors of a chunk of one line."""
         for first, levels in zip(range(0, CHUNK, self.lanes), self._levels_along(place), strict=True):
             yield groups[first // self.group].applied(levels)
@@ -53,7 +53,7 @@ class VectorDecoder:
             yield code_values(codes, f32)
 
     def across(self, words: Value) -> list[Value]:
-        """Each lane has a word of its own line. For each place in the words, its codes' values without `Qparams`."""
+        """Each lane has a word of its own line. For each place in the words, its codes' values without `WideQparams`."""
         bits = 8 // self.in_byte
         codes = ((words >> shift & (1 << bits) - 1).to(u8) for shift in range(0, 32, bits))
         return [code_values(each.bitcast(self._codes), f32) for each in codes]
@@ -71,7 +71,7 @@ class FloatTableDecoder(VectorDecoder):
     def cycles(self) -> float:
         return (2 + len(self._lines.qparams) * self.lanes / self.group) / 2
 
-    def along(self, place: Pointer, groups: Sequence[Qparams]) -> Iterator[Value]:
+    def along(self, place: Pointer, groups: Sequence[WideQparams]) -> Iterator[Value]:
         """Two words are broadcast, which takes a load alone. It is the table that is scaled, once for a group."""
         k = place.k
         for first in range(0, CHUNK, 16):

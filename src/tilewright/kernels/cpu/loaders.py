@@ -1,10 +1,9 @@
 """How the factors reach the packed family's microkernel, one block of kc at a time.
 
-Loaders read values through `Tensor.read`, which widens codes and applies block scales. No other part sees those.
+Loaders widen codes and apply block scales, through a `VectorDecoder` or `Tensor.read`. No other part sees those.
 """
 
 from tilewright.builder import Builder, Pointer, Value
-from tilewright.formats.format import CHUNK
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.decoding import decoder_for
 from tilewright.kernels.cpu.packing import ColumnPacker, DecodingPacker, packer_for
@@ -74,7 +73,6 @@ class BlockLoaderB:
         decoder = decoder_for(b, arithmetic.sums, arithmetic.chip)
         panels = k, "b panels", arithmetic.right, nr, capacity, kc
         self.packer = DecodingPacker(*panels, decoder) if decoder else ColumnPacker(*panels)
-        self.grain = CHUNK if decoder else 16  # blocks of K start on multiples of this
         self._initial = k.shared("initial sums", arithmetic.sums, capacity, align=CACHE_LINE)
 
     def load(self, source: Tensor, columns: Value, depth: Value) -> None:

@@ -3,6 +3,7 @@
 from functools import partial
 
 from tilewright.builder import Builder, Pointer, Value
+from tilewright.formats.format import CHUNK
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.decoding import decoder_for
@@ -48,11 +49,10 @@ class Packed(Blocked):
         copied = steps * (rows * ceil_div(problem.n, 1024) + columns * ceil_div(problem.m, max_mc))
         edge = short_run_cycles(problem.b.dtype, self.vectors * lanes, chip) * problem.k * (columns > problem.n)
         packing = copied * problem.form.accumulator.size / 5.5 + edge * problem.b.row_major
-        if decoder := decoder_for(problem.form.b, arithmetic.sums, chip):  # it reads less than a copy does
+        if decoder := decoder_for(problem.form.b, arithmetic.sums, chip):
             vectors = problem.k * across * self.vectors * ceil_div(problem.m, max_mc)
-            packing += vectors * (
-                decoder.cycles + 4 * (arithmetic.depth - 1) - chip.vector_bytes / 10 / arithmetic.depth
-            )
+            rounding, unread = 4 * bool(arithmetic.dot), chip.vector_bytes / arithmetic.depth / 10  # against a copy
+            packing += vectors * (decoder.cycles + rounding - unread)
         return problem.batch * (multiplying + packing + 300) / CLOCK
 
     def block_columns(self, arithmetic: Arithmetic) -> int:
@@ -85,6 +85,8 @@ def packed_gemm(k: Builder, form: Form, instance: Packed, chip: Cpu, is_deep: bo
     epilogue = BufferedEpilogue(tile, arithmetic.lanes)
     a = loader_for_a(form.a, arithmetic, is_deep)(k, tile.operands.a, arithmetic, mr, kc)
     b = BlockLoaderB(k, form.b, arithmetic, nr, block_columns, kc, is_deep)
+    # A decoder needs whole chunks. Batch invariance needs the same blocks of K wherever the codes lie.
+    grain = CHUNK if form.a.is_encoded or form.b.is_encoded else 16
 
     def fetch_next_panel(row: Value, column: Value, step: Value) -> None:
         """The register tiles along a block of b share out its rows."""
@@ -127,7 +129,7 @@ def packed_gemm(k: Builder, form: Form, instance: Packed, chip: Cpu, is_deep: bo
                     epilogue.store(strip, row, first, k.minimum(mr, tile.rows - row), columns)
 
     for a_source, b_source, buffer in epilogue.passes():
-        for start, depth in tile.k_blocks(kc, b.grain):
+        for start, depth in tile.k_blocks(kc, grain):
             rank_kc_update(a_source, b_source, buffer, start, depth)
     epilogue.finish(stored_early=True)
 

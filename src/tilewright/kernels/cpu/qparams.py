@@ -13,7 +13,7 @@ LEAST_BLOCK = 16  # the lanes of the widest vector, which must lie in one block
 _ENDLESS = 1 << 61
 
 
-class Qparams(NamedTuple):
+class WideQparams(NamedTuple):
     """As f32: one for each lane, or one for all."""
 
     zero: Value | None
@@ -42,10 +42,10 @@ class QparamStage(ABC):
                 count = self._k.select(depth > 0, _block_number(first, depth - 1) + 1, 0)
                 self._widen([each.elements for each in qparams if each], memory, count)
 
-    def at(self, place: Value, line: int = 0) -> Qparams:
+    def at(self, place: Value, line: int = 0) -> WideQparams:
         """For a place along K."""
         pairs = zip(self._memories, self._firsts, strict=True)
-        return Qparams(*(self._read(memory, _block_number(x, place), line) if x else None for memory, x in pairs))
+        return WideQparams(*(self._read(memory, _block_number(x, place), line) if x else None for memory, x in pairs))
 
     @abstractmethod
     def _widen(self, sources: list[Tensor], memory: Pointer, count: Value) -> None: ...
