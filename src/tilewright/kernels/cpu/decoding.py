@@ -53,7 +53,7 @@ class VectorDecoder:
             yield code_values(codes, f32)
 
     def across(self, words: Value) -> list[Value]:
-        """Each lane has a word of its own line. For each place in the words, its codes' values without `WideQparams`."""
+        """Each lane has a word of its own line. For each place in the words, the levels of their codes."""
         bits = 8 // self.in_byte
         codes = ((words >> shift & (1 << bits) - 1).to(u8) for shift in range(0, 32, bits))
         return [code_values(each.bitcast(self._codes), f32) for each in codes]
