@@ -86,7 +86,7 @@ KNOWN_FAULTS = {  # the weight, the activations that are 1, and the result
 }
 
 
-@pytest.mark.parametrize("backend", ["cpu", "sim:sm_90", pytest.param("torch", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("backend", ["cpu", "sim:sm_80", pytest.param("torch", marks=pytest.mark.gpu)], indirect=True)
 def test_known_faults(backend):
     def multiplied(x, p):
         return to_host(tw.matmul(put(backend, np.tile(x, (2, 1)).astype(f16)), p.T, target=backend.target), f16)

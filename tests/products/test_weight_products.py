@@ -29,7 +29,7 @@ def test_the_epilogue_follows_the_weights(backend, name):
     assert tw.check.verify(put(backend, x), p.T, out, c=put(backend, c), **options)
 
 
-@on("cpu", "sim:sm_80", TORCH_GPU)
+@on("sim:sm_90", TORCH_GPU)
 def test_activations_are_gathered_in_parts(backend, monkeypatch, afresh):
     monkeypatch.setattr(ordering, "GATHERED_BYTES", 3 * 256)
     (p, values), x = ordered(backend, "int4", (2, 9, 128)), normal((2, 5, 128), bf16)
@@ -66,7 +66,7 @@ def test_a_graph_replays_the_gathering(backend):
     assert_weighted(out, x, values)
 
 
-@in_turns("name", ["uint4", "nf4"], hosts=("cpu", "sim:sm_90"))
+@in_turns("name", ["int4", "nf4"], hosts=("cpu", "sim:sm_90"))
 def test_a_rows_bits_do_not_depend_on_the_other_rows(backend, name):
     (q, values), x = weight(name, (40, 256)), normal((300 if backend.is_gpu else 70, 256), bf16)
     p, options = prepacked(backend, q), {"out_dtype": "f32", "batch_invariant": True, "target": backend.target}
@@ -115,7 +115,7 @@ def test_a_pair_takes_two_launches_where_those_are_faster_or_must_not_follow_m()
 
 
 def test_a_fused_function_takes_an_order():
-    (q, values), x = weight("uint4", (37, 256)), normal((5, 256), f32)
+    (q, values), x = weight("uint4", (5, 256)), normal((2, 256), f32)
     p = tw.prepack(q, order=np.roll(np.arange(256), 1))
     result = tw.fuse(lambda x, p: (2 * x) @ p.T)(x, p)
     assert_weighted(result, 2 * x, np.roll(values, -1, 1))

@@ -90,7 +90,7 @@ def in_library(library, q):
 @pytest.mark.parametrize("library", ["numpy", "torch", "jax"])
 def test_every_library_prepacks_multiplies_and_pickles(library):
     (q, values), x, order = weight("uint4", (5, 128)), normal((2, 128), f32), np.roll(np.arange(128), 1)
-    own, p = in_library(library, x), tw.prepack(in_library(library, q), order=order, target="sim:sm_80")
+    own, p = in_library(library, x), tw.prepack(in_library(library, q), order=order)
     assert (p.ndim, p.device, p.to("cpu")) == (2, own.device, p)
     values = np.roll(values, -1, 1)
     for each in (p, copy.copy(p), copy.deepcopy(p), pickle.loads(pickle.dumps(p.T)).T):
@@ -98,6 +98,7 @@ def test_every_library_prepacks_multiplies_and_pickles(library):
         assert type(y) is type(own)
         assert_same_bits(each.unpack(), q)
     assert_weighted(np.asarray(p[1:] @ own.T).T.copy(), x, values[1:])
+    assert_values(tw.prepack(p, target="sim:sm_80").T[:, 1:], values[1:].T)
     assert copy.deepcopy(p).data is not p.data
 
 
