@@ -27,7 +27,7 @@ from tilewright.targets import running_target, workspace
 from tilewright.targets.host.target import runnable_chips
 
 from exact_weights import SCHEMES, exact_weight
-from quantized import assert_quantized, packed, scale_shape, to_device, to_host, values_of
+from quantized import SCALES, assert_quantized, packed, scale_shape, to_device, to_host, values_of
 from support import (
     BYTE_TYPES,
     Backend,
@@ -127,7 +127,7 @@ def families(chip):
 
 def operands(kind, shape):
     """Two factors whose sums are exact."""
-    dtype = {"fp8": e4m3, "fp4": f16}.get(kind.dtype, kind.dtype)
+    dtype = {"fp8": e4m3, "fp4": f16, "mxfp4": bf16}.get(kind.dtype, kind.dtype)
     a, b = factors(*shape.sizes, dtype, kind.layout, shape.batch, small_integers)
 
     def scaled(codes, shape, block, **options):
@@ -139,6 +139,9 @@ def operands(kind, shape):
         depth = a.shape[-1] // 2 * 2
         a, b = a[..., :depth].copy(), b[..., :depth, :].astype(BYTE_TYPES[-1])
         return a, scaled(packed(b, -2), b.shape, (32, 1), dtype="e2m1x2", packed_axis=-2)
+    if kind.dtype == "mxfp4":
+        scales = np.full(scale_shape(b.shape, (32, 1)), 2, SCALES["e8m0"])
+        return a, tw.Quantized(packed(b.mT.astype(BYTE_TYPES[-1]), -1).mT, scales, (32, 1), packed_axis=-2)
     if dtype is f32 and shape.split_k:  # a value that does not split into pieces, and so takes another path
         a[..., 0, 0], b[..., 0, :] = 2.0**-140, 0
     return a, b
@@ -225,6 +228,7 @@ GPU_CASES = [
     *((Kind(f32, "TN"), _ODD), (Kind(f32, "NT", True), _ODD._replace(split_k=1)), (Kind(i8, "NN"), _ODD)),
     *((Kind(f64, "TT"), _ODD), (Kind(c64, "NT"), _ODD), (Kind(c128, "NN"), Shape((33, 17, 129)))),
     *((Kind("fp8", "NT"), Shape((136, 200, 272))), (Kind("fp4", "NN"), Shape((5, 200, 288)))),
+    *((Kind("mxfp4", "NT"), Shape((5, 203, 416))), (Kind("mxfp4", "NT", True), Shape((19, 70, 1056), (2,), 3))),
     *((Kind(f64, "NN"), Shape((13, 5, 13), (101,))), (Kind(f16, "NT"), Shape((3, 7, 5), (299,)))),
 ]
 

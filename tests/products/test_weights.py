@@ -130,13 +130,17 @@ def made(dtype="u4", scale=SCALE, block=(1, 32), **parts):
     return lambda: tw.Quantized(BYTES, scale, block, dtype=dtype, **parts)
 
 
+def test_fp4_is_two_to_a_byte_where_only_that_fits_its_scales():
+    assert made("e2m1")().shape == made("e2m1x2")().shape
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
         (made(None), TypeError, "data holds uint8, which could be any codes: pass dtype"),
         (made(None, BYTES[:, :2], zero=BYTES[:, :2]), TypeError, "pass dtype"),
         (made(None, BYTES[:, :4], (1, 16)), TypeError, "could be e4m3, as in NVFP4, or e8m0"),
-        (made("e2m1"), ValueError, "if a byte holds two codes, dtype is 'e2m1x2'"),
+        (made("e2m1", BYTES[:, :3]), ValueError, "if a byte holds two codes, dtype is 'e2m1x2'"),
         (made(), TypeError, "u4 codes are unsigned, and need their zero points"),
         (made("nf4", zero=SCALE), TypeError, "zero points are for integer codes"),
         (made(zero=BYTES[:2, :2]), ValueError, r"need a zero of shape \(4, 2\), not \(2, 2\)"),

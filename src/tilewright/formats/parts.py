@@ -53,6 +53,10 @@ def checked_parts(
     zero_dtype = None if zero is None else as_dtype(zero.dtype, "zero", ZERO_TYPES)
     format = Format(codes, _scale_type(held_scales, scales, codes, block), block, packing, zero_dtype)
     shape = format.values_shape(tuple(data.shape))
+    if codes is e2m1 and as_dtype(data.dtype, "data", CODE_TYPES) is u8 and not format.fits(shape, tuple(scale.shape)):
+        pairs = format._replace(dtype=e2m1x2, packing=(1, 2) if packed_axis == -1 else (2, 1))
+        if pairs.fits(doubled := pairs.values_shape(tuple(data.shape)), tuple(scale.shape)):
+            format, shape = pairs, doubled  # the scales show that a byte holds two
     return {
         "data": data,
         "scale": _shaped(scale, "scale", shape, format),

@@ -79,6 +79,10 @@ class DecodingSliced(_Decoding, Sliced):
         return {(16, 64): 3, (32, 64): 2, (48, 64): 3}.get((self.m, self.n), 1)
 
     @property
+    def loads(self) -> int:
+        return 8 if self.n > 128 else super().loads
+
+    @property
     def stage_shape(self) -> tuple[int, int, int]:
         return self.m, self.n, _STAGE_BYTES * 4 // 3 // self.resident
 
