@@ -1,5 +1,6 @@
 """`quantize` for weights, against a search in NumPy that tries far more scales, and every zero point."""
 
+import gc
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -172,6 +173,7 @@ def test_without_a_search_only_its_block_is_lost():
 def test_a_search_may_be_captured_and_then_gives_a_nan_scale(backend):
     host, graph = uneven((16, 384), f32), torch.cuda.CUDAGraph()
     x = torch.from_numpy(host).cuda()
+    gc.collect()  # a graph that an earlier test dropped must not be destroyed in the middle of this capture
     with torch.cuda.graph(graph):
         q = quantize(x, "nf4")
     graph.replay()

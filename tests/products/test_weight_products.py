@@ -87,7 +87,7 @@ DUAL_CASES = [
     ("sim:sm_90", "hopper_decoding_sliced_16x128", "fp8"),  # whose scales do not come through the pipeline
     ("sim:gfx942", "tiled_64x64x64B_w2x2x1", "nf4"),
 ]
-GPU_DUAL_CASES = [pytest.param("torch", *case[1:], marks=pytest.mark.gpu) for case in DUAL_CASES]
+GPU_DUAL_CASES = [pytest.param("torch", *case[1:], marks=pytest.mark.gpu) for case in DUAL_CASES if case[0] != "cpu"]
 
 
 @pytest.mark.parametrize(("backend", "instance", "name"), DUAL_CASES + GPU_DUAL_CASES, indirect=["backend"])
