@@ -284,7 +284,7 @@ def test_a_users_own_codes_and_scales_dequantize(backend, dtype, block, scale_ty
 
 @on(TORCH_GPU)
 def test_a_scale_on_another_device_is_refused(backend):
-    with pytest.raises(ValueError, match="q.scale is on cpu but q is on cuda:0"):
+    with pytest.raises(ValueError, match=r"q\.scale is on cpu but q is on cuda:0"):
         tw.Quantized(to_device(backend, DATA), torch.tensor(1.0)).dequantize()
 
 

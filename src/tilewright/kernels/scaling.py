@@ -55,15 +55,23 @@ class Promotion:
 def summed_again(
     sums: Value, a: Tensor, b: Tensor, place: tuple[Value, Value], sizes: Sequence[Value], scales: Sequence[Value]
 ) -> Value:
-    """A run of `sums`, of which each that is not finite is redone in f64, where none overflows ahead of its scales."""
+    """A run of `sums`, of which each that is not finite is redone in f64, where none overflows ahead of its scales.
+
+    That is slow, so it leaves out the sums past an edge, which may hold anything, and stops at NaN, which is final.
+    """
     k, (m, n, depth), mended = sums.k, sizes, sums.k.variable(sums)
-    is_finite = [(each - each) == 0 for each in sums]
-    with k.when(reduce(or_, (~each for each in is_finite))):
-        row, columns = k.minimum(place[0], m - 1), [k.minimum(place[1] + more, n - 1) for more in range(sums.width)]
-        wide = k.variable(k.constant(0, f64, sums.width))
-        for step in k.range(0, depth):
-            rights = k.vector([b.read(step, column, 1, f64) for column in columns])
-            wide.value = k.fma(a.read(row, step, 1, f64), rights, wide.value)
+    is_wanted = [~((each - each) == 0) & (place[0] < m) & (place[1] < n - more) for more, each in enumerate(sums)]
+    with k.when(reduce(or_, is_wanted)):
+        columns = [k.minimum(place[1] + more, n - 1) for more in range(sums.width)]
+        wide, step = k.variable(k.constant(0, f64, sums.width)), k.variable(depth * 0)
+
+        def is_open() -> Value:
+            return reduce(or_, (wanted & (x == x) for wanted, x in zip(is_wanted, wide.value, strict=True)))
+
+        with k.loop_while(lambda: (step.value < depth) & is_open()):
+            rights = k.vector([b.read(step.value, column, 1, f64) for column in columns])
+            wide.value = k.fma(a.read(place[0], step.value, 1, f64), rights, wide.value)
+            step.value += 1
         again = reduce(mul, (each.to(f64) for each in scales), wide.value).to(sums.dtype)
-        mended.value = k.select(k.vector(is_finite), sums, again)
+        mended.value = k.select(k.vector(is_wanted), again, sums)
     return mended.value

@@ -29,6 +29,7 @@ from tilewright.kernels.gpu.scheduler import Grid, SplitKScheduler, size_refusal
 from tilewright.kernels.gpu.tile import Tile
 from tilewright.kernels.instance import Instance
 from tilewright.kernels.operands import Operands
+from tilewright.kernels.tensor import Tensor
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import KernelSpec, Schedule
@@ -86,19 +87,20 @@ class _DirectMainloop:
         self._end = k.minimum((tile.first + tile.steps) * config.tile[2], operands.k)
 
     def run(self, wave: Value, waves: int) -> dict[Place, Value]:
-        """The fragments of sums, by their corners in the tile. While one step is multiplied, the next is on its way."""
+        """The fragments of sums, by their corners in the tile.
+
+        Other waves hide the wait for memory. Loading a step ahead is slower, as it leaves registers for fewer of them.
+        """
         k, mma, (rows, columns, depth) = self._k, self._mma, self._config.tile
         zero, first = k.constant(0, f32, len(mma.c.registers)), (self._tile.first + wave) * depth
         totals = {(i, j): k.variable(zero) for i in range(0, rows, mma.n) for j in range(0, columns, mma.m)}
+        self._prefetch([each for row in self._weights for each in row.qparams], first)
         k.machine.await_earlier_kernels(k)
-        held = [[k.variable(part) for part in chunk] for chunk in self._load_weights(first)]
         for start in k.range(first, self._end, waves * depth):
-            chunks, later = [[part.value for part in chunk] for chunk in held], start + waves * depth
+            chunks = self._load_weights(start)
             activations = [self._load_activations(start + run) for run in self._runs]
-            with k.when(later < self._end):  # which also stops ptxas from moving the loads below the products
-                for chunk, loaded in zip(held, self._load_weights(later), strict=True):
-                    for part, value in zip(chunk, loaded, strict=True):
-                        part.value = value
+            # Its branch also keeps ptxas from moving the loads down among the products.
+            self._prefetch(self._weights[0].qparams or self._weights[:1], start + waves * depth)
             scales = [chunk.pop().to(f32) for chunk in chunks] if self._config.scales_sums else None
             sums = {corner: zero if scales else total.value for corner, total in totals.items()}
             pairs = [*map(self._reader.values, chunks)]
@@ -113,6 +115,11 @@ class _DirectMainloop:
     def _of_block(self, by_row: Sequence[_Item], column: int) -> dict[int, _Item]:
         """For the weights' rows from this one on, by how far down from this lane's first each is."""
         return dict(zip(self._downs, by_row[column // self._mma.m * len(self._downs) :], strict=False))
+
+    def _prefetch(self, rows: Sequence[Tensor], start: Value) -> None:
+        with self._k.when(start + self._column < self._end):
+            for each in rows:
+                self._k.machine.prefetch_to_l2(each.at(0, start + self._column))
 
     def _load_weights(self, start: Value) -> list[list[Value]]:
         """For each of this lane's rows, its chunk, and then the step's scale if that is for the sums."""
@@ -198,13 +205,13 @@ def _config(instance: Direct, form: Form, chip: Gpu) -> DirectConfig | str:
     is_whole = (zero := codes.qparam_types[1]) is None or zero.is_integer
     scales_sums = bool(codes.scale) and is_whole and sums_own_rows and block_length(codes, depth) == depth
     registers = (
-        28 + 3.5 * m + n * (1.5 + 0.75 * bool(codes.zero) + 0.25 * (not scales_sums)) + 40 * (codes.dtype is nf4)
+        20 + 3.5 * m + n * (0.9 + 0.75 * bool(codes.zero) + 0.25 * (not scales_sums)) + 40 * (codes.dtype is nf4)
     )
     resident = chip.registers // (round_up(int(registers), 8) * instance.waves * chip.wave_size)
     return DirectConfig(mma, (m, n, depth), resident, scales_sums) if resident else "it has too few registers"
 
 
 INSTANCES = (
-    *(Direct(8, n, waves) for n, waves in ((16, 8), (32, 4), (32, 8), (32, 16), (48, 6), (48, 12))),
+    *(Direct(8, n, waves) for n, waves in ((16, 8), (32, 4), (32, 8), (32, 12), (48, 6), (48, 12))),
     *(Direct(16, 32, waves) for waves in (4, 8)),
 )
