@@ -207,11 +207,12 @@ def _config(instance: Direct, form: Form, chip: Gpu) -> DirectConfig | str:
     registers = (
         20 + 3.5 * m + n * (0.9 + 0.75 * bool(codes.zero) + 0.25 * (not scales_sums)) + 40 * (codes.dtype is nf4)
     )
-    resident = chip.registers // (round_up(int(registers), 8) * instance.waves * chip.wave_size)
+    each_quarter = chip.registers // 4 // (round_up(int(registers), 8) * chip.wave_size)  # of an SM has so many waves
+    resident = 4 * each_quarter // instance.waves
     return DirectConfig(mma, (m, n, depth), resident, scales_sums) if resident else "it has too few registers"
 
 
 INSTANCES = (
-    *(Direct(8, n, waves) for n, waves in ((16, 8), (32, 4), (32, 8), (32, 12), (48, 6), (48, 12))),
+    *(Direct(8, n, waves) for n, waves in ((32, 4), (32, 8), (32, 12), (48, 6), (48, 12))),
     *(Direct(16, 32, waves) for waves in (4, 8)),
 )
