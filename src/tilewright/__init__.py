@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tilewright import torch as torch  # not in __all__, where `import *` would put it over PyTorch
     from tilewright.fusion.fused import fuse
     from tilewright.fusion.steps import Tiling
+    from tilewright.products.grouped import grouped_matmul
     from tilewright.products.interaction import dot_interaction, dot_interaction_backward, interaction_instances
     from tilewright.products.quantize import quantize
     from tilewright.products.weights.files import load, save
@@ -29,6 +30,7 @@ __all__ = [
     "dot_interaction_backward",
     "fuse",
     "get_num_threads",
+    "grouped_matmul",
     "instances",
     "interaction_instances",
     "ir",
@@ -47,6 +49,7 @@ _HOMES = {
     "fuse": "fusion.fused",
     "Tiling": "fusion.steps",
     **dict.fromkeys(("load", "save"), "products.weights.files"),
+    "grouped_matmul": "products.grouped",
     "quantize": "products.quantize",
     **dict.fromkeys(("Quantized", "prepack"), "products.weights.quantized"),
     **dict.fromkeys(("dot_interaction", "dot_interaction_backward", "interaction_instances"), "products.interaction"),

@@ -6,13 +6,36 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import prod
+from typing import NamedTuple
 
 from tilewright.arrays.dtypes import DType, accumulator_for, bf16, f16, f32, f64, i32, promote
 from tilewright.formats.format import is_exact
 from tilewright.graph.expression import Also, Expression, Gated, Input, Position, Product, Scalar
+from tilewright.integers import ceil_div, round_up
 from tilewright.matrix import Access, Matrix
 
 IN_PLACE_SLOT = "c"
+M, N, K = range(3)
+_UNEVEN = 125  # in percent: what uneven groups cost beside even ones, as their last tiles are partly empty
+
+
+class Groups(NamedTuple):
+    """The domain of a grouped product: one of M, N and K is cut into a stretch for each matrix of the batch.
+
+    The matrices that have that axis repeat along the batch. Results past the last stretch are zeros.
+    """
+
+    axis: int  # M, N or K
+    are_ends: bool  # or sizes
+    dtype: DType  # of the table that holds them, on the device
+
+    @property
+    def transposed(self) -> Groups:
+        return self._replace(axis=(N, M, K)[self.axis])
+
+    def axis_in(self, axes: tuple[int, int]) -> int | None:
+        """Whether it cuts the rows (0) or the columns (1) of a matrix with these axes."""
+        return axes.index(self.axis) if self.axis in axes else None
 
 
 @dataclass(frozen=True)
@@ -26,6 +49,7 @@ class Form:
     inputs: tuple[tuple[str, Access], ...]
     batch_rank: int
     math: str = "default"
+    groups: Groups | None = None
 
     def __hash__(self) -> int:
         return self._hash
@@ -137,6 +161,8 @@ class Gemm:
     epilogue: Expression
     inputs: tuple[Matrix, ...] = ()  # shaped like `out`, and named in the epilogue by their slots
     math: str = "default"
+    groups: Groups | None = None
+    table: Matrix | None = None  # one row, with the groups' sizes or ends
 
     @classmethod
     def reading(cls, a: Matrix, b: Matrix, out: Matrix, epilogue: Expression, inputs: Iterable[Matrix]) -> Gemm:
@@ -213,13 +239,39 @@ class Gemm:
     def form(self) -> Form:
         inputs = tuple((each.slot, each.broadcast_access) for each in self.inputs)
         out = self.out.access.unaligned  # kernels test the result's alignment as they run
-        return _shared_form(self.a.access, self.b.access, out, self.epilogue, inputs, len(self.batch_shape), self.math)
+        a, b = self._access(self.a, (M, K)), self._access(self.b, (K, N))
+        return _shared_form(a, b, out, self.epilogue, inputs, len(self.batch_shape), self.math, self.groups)
+
+    def _access(self, factor: Matrix, axes: tuple[int, int]) -> Access:
+        """A group may start anywhere in a line."""
+        is_cut_inside = self.groups is not None and self.groups.axis == axes[factor.row_major]
+        return factor.access.unaligned if is_cut_inside else factor.access
+
+    @cached_property
+    def evened(self) -> Gemm:
+        """A dense product that is as much work as these groups are likely to be, for the model's sake."""
+        if self.groups is None:
+            return self
+        total = (self.m, self.n, self.k)[self.groups.axis]
+        count = self.batch if self.groups.axis == K else max(min(self.batch, total), 1)
+        size = min(ceil_div(_UNEVEN * total, 100 * count), total)
+
+        def alike(matrix: Matrix, axes: tuple[int, int]) -> Matrix:
+            assert self.groups is not None
+            sides, strides = list(matrix.shape[-2:]), matrix.strides
+            if (cut := self.groups.axis_in(axes)) is not None:
+                sides[cut], strides = size, (round_up(size, 16) * strides[1 + cut], *strides[1:])
+            return replace(matrix, shape=(count, *sides), strides=strides).with_qparams(lambda x: alike(x, axes))
+
+        out, *inputs = (alike(each, (M, N)) for each in (self.out, *self.inputs))
+        return Gemm(alike(self.a, (M, K)), alike(self.b, (K, N)), out, self.epilogue, (*inputs,), self.math)
 
     @cached_property
     def transposed(self) -> Gemm:
         """The same work, as outᵀ = bᵀ @ aᵀ."""
         inputs = tuple(each.transposed for each in self.inputs)
-        return Gemm(self.b.transposed, self.a.transposed, self.out.transposed, self.epilogue, inputs, self.math)
+        turned = self._on(self.b.transposed, self.a.transposed, self.out.transposed, *inputs)
+        return replace(turned, groups=self.groups.transposed) if self.groups else turned
 
     def part(self, axis: int, start: int, stop: int) -> Gemm:
         """The product that gives a slice of `out`: along a batch axis, its rows (-2) or its columns (-1)."""
@@ -245,8 +297,9 @@ class Gemm:
 
         A math mode that means nothing to its types is left out, so that it costs no compile.
         """
-        problem = self._on(*merge_batch(self.matrices))._rows_from_batch()
-        problem = problem.transposed._rows_from_batch().transposed
+        problem = self
+        if self.groups is None:
+            problem = self._on(*merge_batch(self.matrices))._rows_from_batch().transposed._rows_from_batch().transposed
         operand = promote(self.a.dtype, self.b.dtype)
         modes = ("ieee", "tf32", "bf16") if operand.part is f32 else ("ieee", "fast") * (operand.part is not f64)
         a, b, out = problem.a.settled(), problem.b.settled(), problem.out.settled()

@@ -13,9 +13,9 @@ from tilewright.graph.expression import Input, Product, Scalar
 from tilewright.graph.lowering import lower
 from tilewright.kernels.leaves import Run, named_tensors, scalar, scalar_arguments
 from tilewright.kernels.scaling import scaled, summed_again
-from tilewright.kernels.tensor import Tensor, matrix_arguments
+from tilewright.kernels.tensor import Tensor, Window, address_of, matrix_arguments
 from tilewright.matrix import Access
-from tilewright.problem import Form, Gemm
+from tilewright.problem import Form, Gemm, K, M, N
 from tilewright.targets.launch import Argument
 
 
@@ -30,6 +30,8 @@ def gemm_arguments(problem: Gemm) -> dict[str, Argument]:
     names = ["a", "b", "out", *(f"input.{each.slot}" for each in problem.inputs)]
     for name, matrix in zip(names, problem.matrices, strict=True):
         arguments |= matrix_arguments(name, matrix)
+    if problem.table:
+        arguments |= {"groups": address_of(problem.table), "groups.step": problem.table.strides[-1]}
     return arguments | scalar_arguments(problem.epilogue)
 
 
@@ -57,7 +59,8 @@ class Operands:
         self._inputs = named_tensors(k, form.inputs, form.epilogue, form.batch_rank)
         scalars = [node for node in form.epilogue.walk() if isinstance(node, Scalar)]
         tensors = (self.a, self.b, self.out, *self._inputs.values())
-        if any(node.in_memory for node in scalars) or any(each.access.indirect for each in tensors):
+        self.is_blank: Value | None = None  # whether its results are zeros, whatever the epilogue says
+        if form.groups or any(node.in_memory for node in scalars) or any(each.access.indirect for each in tensors):
             k.machine.await_earlier_kernels(k)
         self._scalars = {node: self._scalar(k, node, node.dtype or form.epilogue_type) for node in scalars}
         if form.gate is not None:
@@ -72,6 +75,26 @@ class Operands:
         one.batch = batch_coordinates(number, self.form.batch_rank)
         one.a, one.out, *one.bs = (tensor.matrix(one.batch) for tensor in (self.a, self.out, *self.bs))
         one.b, one._inputs = one.bs[0], {name: tensor.matrix(one.batch) for name, tensor in self._inputs.items()}
+        return one
+
+    def group(self, number: Value, start: Value, size: Value, is_blank: Value) -> Operands:
+        """One group's product, as if its stretch were all that there is."""
+        k, groups, one = number.k, self.form.groups, self.product(number)
+        assert groups is not None
+        sizes = [self.m, self.n, self.k]
+
+        def cut(tensor: Tensor, axes: tuple[int, int]) -> Tensor:
+            if (axis := groups.axis_in(axes)) is None:
+                return tensor
+            part = tensor.starting_at(0, start) if axis else tensor.starting_at(start, 0)
+            return replace(part, window=Window(start, size, whole))
+
+        whole, sizes[groups.axis] = sizes[groups.axis], size
+        one.a, one.bs, one.out = cut(one.a, (M, K)), [cut(each, (K, N)) for each in one.bs], cut(one.out, (M, N))
+        one.b, one._inputs = one.bs[0], {name: cut(each, (M, N)) for name, each in one._inputs.items()}
+        one.m, one.n, one.k = sizes
+        if groups.axis != K:
+            one.k, one.is_blank = k.select(is_blank, 0, one.k), is_blank
         return one
 
     @property
@@ -103,7 +126,8 @@ class Operands:
         k, form, width = row.k, self.form, sums[0].width
         extent = None if inside else (self.m, self.n)
         run = _SummedRun(self._inputs, row, column, width, extent, self._scalars, operands=self, sums=sums)
-        return rounded(lower(k, form.epilogue, form.epilogue_type, width, run), form.out.dtype)
+        results = lower(k, form.epilogue, form.epilogue_type, width, run)
+        return rounded(results if self.is_blank is None else k.select(self.is_blank, 0, results), form.out.dtype)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import and_
+from typing import NamedTuple
 
 from tilewright.arrays.dtypes import DType, f32, i32, i64, promote
 from tilewright.arrays.view import ALIGNMENT, span
@@ -46,6 +47,14 @@ def matrix_arguments(name: str, matrix: Matrix) -> dict[str, Argument]:
     }
 
 
+class Window(NamedTuple):
+    """A stretch of an axis."""
+
+    start: Value
+    size: Value
+    whole: Value
+
+
 @dataclass(frozen=True, eq=False)
 class Tensor:
     """Rows and columns count values, and strides count elements. They are 64-bit, so no offset wraps."""
@@ -58,6 +67,7 @@ class Tensor:
     scale: Tensor | None = None
     zero: Tensor | None = None
     corner: tuple[Index, Index] = (0, 0)  # how far it starts past `origin`, along axes that come in blocks
+    window: Window | None = None  # if it is one group's part of a larger matrix
 
     @classmethod
     def argument(cls, k: Builder, name: str, access: Access, batch_rank: int, *, writable: bool = False) -> Tensor:

@@ -67,6 +67,7 @@ def _stride(stride: int, element_bytes: int, far: int) -> int:
 
 def typical(problem: Gemm, chip: Chip) -> Gemm:
     """It is one object for all the problems that share it."""
+    problem = problem.evened
     a, b, is_cpu, is_tiny = problem.a, problem.b, isinstance(chip, Cpu), isinstance(as_tiny_batch(problem), Gemm)
     along_lines = not a.row_major, b.row_major, a.row_major or not b.row_major
     lines = tuple(min(a.dtype.size, b.dtype.size) * each for each in along_lines)

@@ -95,12 +95,7 @@ class Request:
 
     def __post_init__(self) -> None:
         for name, view in self.terms.items():
-            if name in ("alpha", "beta") and any(size != 1 for size in view.shape):
-                raise ValueError(f"{name} must be a single number, not an array of shape {view.shape}")
-            if name in ("c", "bias") and broadcast_shape(view.shape, self.shape) != self.shape:
-                raise ValueError(
-                    f"{name} has shape {view.shape}, which does not broadcast to the result's {self.shape}"
-                )
+            self.check_term(name, view)
         if self.c is None and self.beta not in (None, Number.ZERO):
             raise ValueError("beta scales c, which is missing: pass c (it may be out), or leave beta out")
         if not isinstance(self.activation, str | None) or self.activation not in (None, *ACTIVATIONS):
@@ -111,6 +106,12 @@ class Request:
         if self.out_dtype not in (None, self.out.dtype.plain):
             raise TypeError(f"out holds {self.out.dtype} but out_dtype is {self.out_dtype}: change one of them")
         self.out.check_as_result("out")
+
+    def check_term(self, name: str, view: View) -> None:
+        if name in ("alpha", "beta") and any(size != 1 for size in view.shape):
+            raise ValueError(f"{name} must be a single number, not an array of shape {view.shape}")
+        if name in ("c", "bias") and broadcast_shape(view.shape, self.shape) != self.shape:
+            raise ValueError(f"{name} has shape {view.shape}, which does not broadcast to the result's {self.shape}")
 
     def _check_types(self) -> None:
         for name, view, scaling in zip("ab", (self.a, self.b), self.scalings, strict=True):

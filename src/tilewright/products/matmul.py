@@ -50,17 +50,20 @@ class Matmul(GemmOp):
         self.numbers, given = [name for name, _ in kinds], {"alpha": Number.ONE, **dict(kinds), **views}
         out_dtype = None if out_dtype is None else as_dtype(out_dtype, "out_dtype", RESULT_TYPES)
         (a, of_a), (b, of_b), terms = self.operand("a"), self.operand("b"), map(given.get, _TERMS)
-        self.request = Request(a, b, views.get("out"), *terms, out_dtype, activation, (of_a, of_b))  # type: ignore
+        self.request = self.requested(a, b, views.get("out"), *terms, out_dtype, activation, (of_a, of_b))
         self.plan = Plan(self.request.problem, Options.checked(*options), self.target)
         self.is_resizable = not log.PATH
         if "out" not in views:
             self.results["out"] = self.request.out
 
+    def requested(self, *fields: Any) -> Request:
+        return Request(*fields)
+
     def around(self, launcher: Launcher) -> Launcher:
         return log.logged(launcher, self.request, self.plan.options.math, self.slots) if log.PATH else launcher
 
 
-def _translated(
+def translated(
     a: Any, b: Any, out: Any, c: Any, bias: Any, alpha: Any, beta: Any
 ) -> tuple[dict[str, Any], Values, Values]:
     """The arrays by name, the numbers, and their kinds."""
@@ -129,7 +132,7 @@ def matmul(
     Returns:
         `out`, or a new contiguous array of the same library as `a`. Two NumPy vectors give a scalar.
     """
-    arrays, numbers, kinds = _translated(a, b, out, c, bias, alpha, beta)
+    arrays, numbers, kinds = translated(a, b, out, c, bias, alpha, beta)
     settings = (kinds, target, out_dtype, activation, math, split_k, batch_invariant, instance)
     return run(Matmul, arrays, numbers, settings, stream)
 
@@ -168,7 +171,7 @@ class MatmulPlan:
             terms = self._terms
         else:
             terms = tuple(old if new is _PLANNED else new for new, old in zip(terms, self._terms, strict=True))
-        arrays, numbers, kinds = _translated(a, b, out, *terms)
+        arrays, numbers, kinds = translated(a, b, out, *terms)
         return arrays, numbers, (self._factors, kinds, *self._options)
 
     def __call__(
@@ -261,7 +264,7 @@ def _describe(
     if unknown := sorted(set(others) - set(_OPTIONS)):
         raise TypeError(f"unknown option '{unknown[0]}': the options are those of tw.matmul")
     options = tuple(others.get(name, (matmul.__kwdefaults__ or {})[name]) for name in _OPTIONS)
-    arrays, _, kinds = _translated(a, b, out, *(terms := (c, bias, alpha, beta)))
+    arrays, _, kinds = translated(a, b, out, *(terms := (c, bias, alpha, beta)))
     return describe(Matmul, arrays, (kinds, *options), stream), terms, options
 
 

@@ -122,7 +122,8 @@ class GemmOp(Op):
         if out.slot in self.results or self.plan.problem is None or out.indirect:
             return hazards
         a, b = problem.a, problem.b
-        for read in (a, b, *a.qparams, *b.qparams, *filter(None, (a.order, b.order)), *problem.inputs):
+        tables = filter(None, (a.order, b.order, problem.table))
+        for read in (a, b, *a.qparams, *b.qparams, *tables, *problem.inputs):
             if 0 not in read.shape and not read.indirect:
                 in_step = read.slot == IN_PLACE_SLOT and (read.strides, read.dtype) == (out.strides, out.dtype)
                 hazards.append(Hazard.between(read.slot, read.span, out.slot, out.span, in_step=in_step))

@@ -61,7 +61,7 @@ class Dots(Skinny):
         return (problem.batch * cycles + exposed * problem.bytes_moved / BYTES_A_CYCLE) / CLOCK
 
     def schedule(self, problem: Gemm, chip: Cpu, splits: int) -> Schedule:
-        seconds, problem = self.seconds(problem, chip, splits), self.oriented(problem)
+        seconds, problem = self.seconds(problem.evened, chip, splits), self.oriented(problem)
         blocking = Blocking(self.mr, self.vectors, SKINNY_ROWS, 256, edge_cost=(4, 8))
         kernel = KernelSpec(dots_gemm, (problem.form.unaligned, self, chip))
         return schedule_tiles(kernel, problem, blocking, splits, seconds, kc=self._kc(problem, chip))
@@ -69,7 +69,7 @@ class Dots(Skinny):
 
 def dots_gemm(k: Builder, form: Form, instance: Dots, chip: Cpu) -> None:
     """Each sum builds up in a vector of its own, whose elements are added at the end of a block of K."""
-    arithmetic, tile = instance.arithmetic(form, chip), MacroTile.dense(k, form)
+    arithmetic, tile = instance.arithmetic(form, chip), MacroTile.of(k, form)
     mr, nr, words = instance.mr, instance.vectors, arithmetic.right
     epilogue = BufferedEpilogue(tile, words.lanes)
     decoder, kc = decoder_for(form.b, arithmetic.sums, chip), _PANEL_BYTES // words.value.size

@@ -8,6 +8,7 @@ from tilewright.integers import ceil_div
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.epilogue import buffer_pitch, widest_buffer
 from tilewright.kernels.cpu.scheduler import SLICE_GRAIN, Blocking
+from tilewright.kernels.groups import most_tiles
 from tilewright.kernels.instance import Instance
 from tilewright.kernels.operands import gemm_arguments
 from tilewright.kernels.splitting import with_partials
@@ -28,6 +29,8 @@ class Blocked(Instance[Cpu]):
     mr: int
     vectors: int
 
+    takes_groups = True
+
     def split_choices(self, problem: Gemm, chip: Cpu) -> tuple[int]:
         """Slices for results too small to share out. They may not follow the threads, since the bits follow them."""
         tiles = problem.batch * ceil_div(problem.m, 96) * ceil_div(problem.n, 128)
@@ -46,10 +49,10 @@ class Skinny(Blocked):
 
     def oriented(self, problem: Gemm) -> Gemm:
         """With the short side as m, so that b is the long operand."""
-        return problem if problem.m <= problem.n else problem.transposed
+        return problem if problem.evened.m <= problem.evened.n else problem.transposed
 
     def refusal(self, problem: Gemm, chip: Cpu) -> str | None:
-        if min(problem.m, problem.n) > SKINNY_ROWS:
+        if min(problem.evened.m, problem.evened.n) > SKINNY_ROWS:
             return f"it needs M or N to be at most {SKINNY_ROWS}"
         if self.oriented(problem).a.dual:
             return "it needs the factor that two products share to be the short one"
@@ -60,11 +63,14 @@ class Skinny(Blocked):
 def schedule_tiles(
     kernel: KernelSpec, problem: Gemm, blocking: Blocking, splits: int, seconds: float, **own: int
 ) -> Schedule:
-    """For a kernel that is made of `MacroTile.dense` and a `BufferedEpilogue`, and takes its `own` arguments."""
+    """For a kernel that is made of `MacroTile.of` and a `BufferedEpilogue`, and takes its `own` arguments."""
     form, splits = problem.form, max(min(splits, ceil_div(problem.k, SLICE_GRAIN)), 1)
     threads = threads_for(seconds)
-    mc, nc = blocking.best(problem.m, problem.n, problem.batch * splits, threads, partial(widest_buffer, form))
-    tiles, pitch = problem.batch * ceil_div(problem.m, mc) * ceil_div(problem.n, nc), buffer_pitch(form, nc)
+    like = problem.evened
+    m, n = (min(size * (2 if problem.groups else 1), most) for size, most in ((like.m, problem.m), (like.n, problem.n)))
+    mc, nc = blocking.best(m, n, like.batch * splits, threads, partial(widest_buffer, form))
+    tiles = most_tiles(problem, (mc, nc)) if problem.groups else problem.batch * ceil_div(m, mc) * ceil_div(n, nc)
+    pitch = buffer_pitch(form, nc)
     arguments = {**gemm_arguments(problem), "mc": mc, "nc": nc, "pitch": pitch, "splits": splits, **own}
     launch = Launch(kernel, tiles * splits, arguments, seconds=seconds)
     return with_partials(launch, form.accumulator, tiles * splits * mc * pitch * (splits > 1), tiles)

@@ -70,7 +70,7 @@ class Packed(Blocked):
         edge_cost = loader.copy_cost * lanes, 1.5 * lanes
         blocking = Blocking(self.mr, self.vectors * lanes, loader.max_mc, max_nc, edge_cost)
         kernel = KernelSpec(packed_gemm, (problem.form.unaligned, self, chip, is_deep))
-        return schedule_tiles(kernel, problem, blocking, splits, self.seconds(problem, chip, splits))
+        return schedule_tiles(kernel, problem, blocking, splits, self.seconds(problem.evened, chip, splits))
 
 
 def _is_deep(problem: Gemm, arithmetic: Arithmetic) -> bool:
@@ -81,7 +81,7 @@ def packed_gemm(k: Builder, form: Form, instance: Packed, chip: Cpu, is_deep: bo
     """A micro-panel of a stays in the first-level cache while a block of b streams past it from the second."""
     arithmetic = Arithmetic.fastest(form, chip)
     mr, nr, kc = instance.mr, instance.vectors * arithmetic.lanes, _KC_BYTES // arithmetic.left.value.size
-    tile, block_columns = MacroTile.dense(k, form), instance.block_columns(arithmetic)
+    tile, block_columns = MacroTile.of(k, form), instance.block_columns(arithmetic)
     epilogue = BufferedEpilogue(tile, arithmetic.lanes)
     a = loader_for_a(form.a, arithmetic, is_deep)(k, tile.operands.a, arithmetic, mr, kc)
     b = BlockLoaderB(k, form.b, arithmetic, nr, block_columns, kc, is_deep)

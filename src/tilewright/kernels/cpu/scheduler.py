@@ -10,18 +10,19 @@ from typing import NamedTuple
 
 from tilewright.builder import Builder, Value
 from tilewright.integers import ceil_div, round_up
+from tilewright.kernels.groups import GroupCursor
 from tilewright.kernels.operands import Operands
 from tilewright.kernels.splitting import share_of
 from tilewright.problem import Form
 from tilewright.symbolic import opaque
-from tilewright.targets.host.machine import return_if_cancelled
+from tilewright.targets.host.machine import return_if, return_if_cancelled
 
 SLICE_GRAIN = 32  # slices start on multiples of this many elements of K
 
 
 @dataclass(frozen=True)
 class MacroTile:
-    """In a kernel: all that the other parts learn of a workgroup's work. Another domain finds it in another way."""
+    """In a kernel: all that the other parts learn of a workgroup's work."""
 
     operands: Operands  # of its own product
     number: Value
@@ -35,13 +36,11 @@ class MacroTile:
     depth: Value
 
     @classmethod
-    def dense(cls, k: Builder, form: Form) -> "MacroTile":
-        """Products follow each other, and their tiles go row by row."""
+    def of(cls, k: Builder, form: Form) -> "MacroTile":
         splits, operands, mc, nc = k.argument("splits"), Operands(k, form), k.argument("mc"), k.argument("nc")
         number, split = divmod(k.group, splits)
-        down, across = k.ceil_div(operands.m, mc), k.ceil_div(operands.n, nc)
-        product, place = divmod(number, down * across)
-        operands, row, column = operands.product(product), place // across * mc, place % across * nc
+        operands, row, column = (_grouped if form.groups else _dense)(operands, number, mc, nc)
+        row, column = row * mc, column * nc
         rows, columns = k.minimum(mc, operands.m - row), k.minimum(nc, operands.n - column)
         first, count = share_of(divmod(k.ceil_div(operands.k, SLICE_GRAIN), splits), split)
         depth = k.maximum(k.minimum(count * SLICE_GRAIN, operands.k - first * SLICE_GRAIN), 0)
@@ -55,6 +54,19 @@ class MacroTile:
         for block in k.range(0, count):
             return_if_cancelled(k)
             yield block * length, k.maximum(k.minimum(length, self.depth - block * length), 0)
+
+
+def _dense(operands: Operands, number: Value, mc: Value, nc: Value) -> tuple[Operands, Value, Value]:
+    """Products follow each other, and their tiles go row by row."""
+    down, across = number.k.ceil_div(operands.m, mc), number.k.ceil_div(operands.n, nc)
+    product, place = divmod(number, down * across)
+    return operands.product(product), place // across, place % across
+
+
+def _grouped(operands: Operands, number: Value, mc: Value, nc: Value) -> tuple[Operands, Value, Value]:
+    cursor = GroupCursor(operands, (mc, nc))
+    return_if(~cursor.seek(number))
+    return cursor.tile(number)
 
 
 class Blocking(NamedTuple):

@@ -45,7 +45,7 @@ class Streamed(Skinny):
         return (problem.batch * cycles + 0.5 * problem.bytes_moved / BYTES_A_CYCLE) / CLOCK
 
     def schedule(self, problem: Gemm, chip: Cpu, splits: int) -> Schedule:
-        seconds, problem = self.seconds(problem, chip, splits), self.oriented(problem)
+        seconds, problem = self.seconds(problem.evened, chip, splits), self.oriented(problem)
         dtype = problem.form.accumulator
         nr = self.vectors * chip.lanes(dtype)
         widest = max(_SUMS_BYTES // dtype.size // max(problem.m, 4), nr)
@@ -56,7 +56,7 @@ class Streamed(Skinny):
 
 def streamed_gemm(k: Builder, form: Form, instance: Streamed, chip: Cpu) -> None:
     """A few rows of b at a time are swept from left to right. Each strip of them serves every micro-panel of a."""
-    arithmetic, tile = instance.arithmetic(form, chip), MacroTile.dense(k, form)
+    arithmetic, tile = instance.arithmetic(form, chip), MacroTile.of(k, form)
     mr, nr, lanes = instance.mr, instance.vectors * arithmetic.lanes, arithmetic.lanes
     epilogue = BufferedEpilogue(tile, lanes)
     packer = packer_for(tile.operands.a)(k, "a panels", arithmetic.left, mr, SKINNY_ROWS, _KC)

@@ -152,6 +152,8 @@ class Direct(Instance[Gpu]):
     n: int
     waves: int
 
+    takes_groups = True
+
     @property
     def name(self) -> str:
         return f"direct_{self.m}x{self.n}_w{self.waves}"

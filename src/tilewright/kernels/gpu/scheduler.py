@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from math import prod
 
-from tilewright.builder import Builder
+from tilewright.builder import Builder, Value
 from tilewright.builder.fragments import Place
 from tilewright.integers import ceil_div
 from tilewright.kernels.gpu.raster import Divisor, Raster, best_raster, by_chiplet, locate_tile
 from tilewright.kernels.gpu.tile import Tile
+from tilewright.kernels.groups import GroupCursor, most_tiles
 from tilewright.kernels.operands import Operands, gemm_arguments
 from tilewright.kernels.splitting import share_of, with_partials
 from tilewright.problem import Gemm
@@ -28,6 +29,8 @@ def _down_and_across(problem: Gemm, tile_m: int, tile_n: int) -> tuple[int, int]
 
 
 def _tiles(problem: Gemm, tile_m: int, tile_n: int) -> int:
+    if problem.groups:
+        return most_tiles(problem, (tile_m, tile_n // problem.form.products))
     return problem.batch * prod(_down_and_across(problem, tile_m, tile_n))
 
 
@@ -49,15 +52,22 @@ class SplitKScheduler:
             self.cluster_splits, self.rank = k.index(1), k.index(0)
             group = by_chiplet(k.group, tiles.value * self.global_splits, chiplets) if chiplets > 1 else k.group
         self.part, self.number = tiles.divide(group)
-        self._product, row, column = locate_tile(self.number)
-        self.corner, self._shape = (row * shape[0], column * shape[1]), shape
+        self._shape = shape
+
+    def _locate(self, operands: Operands) -> tuple[Operands, Value, Value]:
+        if operands.form.groups:
+            (cursor := GroupCursor(operands, self._shape)).seek(self.number)
+            return cursor.tile(self.number)
+        product, row, column = locate_tile(self.number)
+        return operands.product(product), row, column
 
     def tile(self, operands: Operands, depth: int) -> Tile:
         """In steps of that depth."""
-        k = operands.k.k
+        k, (operands, row, column) = operands.k.k, self._locate(operands)
+        self.corner = row * self._shape[0], column * self._shape[1]
         each_and_extra = Divisor.argument(k, "splits").divide(k.ceil_div(operands.k, depth))
         first, steps = share_of(each_and_extra, self.part * self.cluster_splits + self.rank)
-        return Tile(operands.product(self._product), self.corner, self._shape, first, steps, self.corner)
+        return Tile(operands, self.corner, self._shape, first, steps, self.corner)
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +120,7 @@ class Grid:
     def raster(self) -> Raster:
         """Where tiles share both rows of a and columns of b, a block of them shares a cluster, if all fit."""
         chip, tile, (down, across) = self.chip, self.tile[:2], _down_and_across(self.problem, *self.tile[:2])
-        if min(down, across) > 1:
+        if min(down, across) > 1 and not self.problem.groups:
             for count in range(min(chip.max_cluster // self.cluster_splits, self.tiles), 1, -1):
                 if self.tiles * self.global_splits % count == 0 and chip.fits_at_once(
                     self.groups, count * self.cluster_splits

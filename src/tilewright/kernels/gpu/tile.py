@@ -8,7 +8,7 @@ from tilewright.builder import Value
 from tilewright.builder.fragments import Place
 from tilewright.integers import round_up
 from tilewright.kernels.operands import Operands
-from tilewright.problem import Gemm
+from tilewright.problem import Gemm, K
 from tilewright.targets.launch import Argument
 
 Corner = tuple[Value, Value]
@@ -44,7 +44,10 @@ class Tile:
 
 def edge_arguments(problem: Gemm, shape: Place, grain: Place) -> dict[str, Argument]:
     """TMA takes three times as long over a line outside its tensor, so the last tiles move back, by whole grains."""
-    return {
-        f"last_{name}": max(size + (round_up(size, side) - size) % step - side, 0)
-        for name, size, side, step in zip(("row", "column"), (problem.m, problem.n), shape, grain, strict=True)
-    }
+    lasts = [
+        max(size + (round_up(size, side) - size) % step - side, 0)
+        for size, side, step in zip((problem.m, problem.n), shape, grain, strict=True)
+    ]
+    if problem.groups and problem.groups.axis != K:  # whose ends are elsewhere
+        lasts[problem.groups.axis] = 2**31 - 1
+    return {"last_row": lasts[0], "last_column": lasts[1]}

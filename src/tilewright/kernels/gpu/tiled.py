@@ -75,6 +75,8 @@ class Tiled(Instance[Gpu]):
     split: bool = False  # it multiplies f32 as bf16 pieces
     widened: bool = False  # or as f64
 
+    takes_groups = True
+
     decoding_site = "on the way to shared memory"
 
     @property

@@ -14,7 +14,12 @@ SCRATCH_BYTES = 4 << 20
 def return_if_cancelled(k: Builder) -> None:
     """For loops that may run long: Ctrl-C waits for every workgroup that has started."""
     flag = k.ir.load_atomic(k.function.args[4], "monotonic", 4, typ=ir.IntType(32))
-    with k.when(Value(k, flag, i32) != 0):
+    return_if(Value(k, flag, i32) != 0)
+
+
+def return_if(condition: Value) -> None:
+    """End this workgroup."""
+    with (k := condition.k).when(condition):
         k.ir.ret_void()
         k.ir.position_at_end(k.function.append_basic_block())
 

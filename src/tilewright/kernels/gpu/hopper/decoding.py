@@ -19,7 +19,7 @@ from tilewright.kernels.gpu import cost
 from tilewright.kernels.gpu.chunks import block_length, decoder_for, instructions_each, named_qparams, stored_qparams
 from tilewright.kernels.gpu.hopper.loaders import TmaLoader
 from tilewright.kernels.gpu.hopper.mainloops import Blocks, Issued, Mainloop
-from tilewright.kernels.gpu.hopper.maps import map_coordinates, tensor_map
+from tilewright.kernels.gpu.hopper.maps import box_corner, tensor_map
 from tilewright.kernels.gpu.hopper.pipeline import Pipeline
 from tilewright.kernels.gpu.hopper.repacking import Pieces
 from tilewright.kernels.gpu.prefetching import prefetch_weights, prefetching_arguments
@@ -104,7 +104,9 @@ class CodesLoader(TmaLoader):
             for tensor in (codes, *codes.qparams[: len(self.boxes)]):
                 (mapped, target), column = next(places), start // tensor.access.block[1]
                 corner = (column, row) if tensor is codes else (row, column)
-                mapped.load(target, [*corner, *map_coordinates(tensor, tile.operands.batch)], barrier, once=once)
+                mapped.load(
+                    target, box_corner(tensor, tile.operands.batch, *corner, is_ragged=False), barrier, once=once
+                )
 
 
 def _can_stage_qparams(codes: Access) -> bool:

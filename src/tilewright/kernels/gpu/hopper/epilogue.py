@@ -12,11 +12,11 @@ from tilewright.builder.fragments import Place
 from tilewright.builder.hopper import WARP, WARPGROUP, WARPS, WGMMA_M, MappedTensor, hopper_of
 from tilewright.integers import ceil_div
 from tilewright.kernels.gpu import cost
-from tilewright.kernels.gpu.hopper.maps import can_map, map_coordinates, tensor_map
+from tilewright.kernels.gpu.hopper.maps import box_corner, can_map, ragged, tensor_map
 from tilewright.kernels.gpu.tile import Corner, Tile
 from tilewright.kernels.operands import Operands
 from tilewright.matrix import Matrix
-from tilewright.problem import Form, Gemm
+from tilewright.problem import Form, Gemm, M, N
 from tilewright.targets.launch import Argument
 
 ROWS, LINE_BYTES = 16, 128
@@ -65,15 +65,16 @@ def effort(problem: Gemm, rows: int, columns: int) -> float:
     return lines * (way + cost.TRANSPOSED * (not out.row_major) + problem.epilogue_weight - 1)
 
 
-def store_arguments(out: Matrix, width: int) -> dict[str, Argument]:
+def store_arguments(problem: Gemm, width: int) -> dict[str, Argument]:
     """A second map serves the last columns of a tile, if they fill no whole line."""
-    line = _line(out.dtype)
+    out, line = problem.out, _line(problem.out.dtype)
+    cut = problem.groups.axis_in((M, N)) if problem.groups else None
     maps = [
         tensor_map(out, columns, ROWS, pitch=line) if out.row_major else tensor_map(out, ROWS, columns)
         for columns in (line, width % line)
-        if columns and is_mapped(out)
+        if columns and is_mapped(out) and cut != out.row_major  # a group that starts inside a line goes by lanes
     ]
-    first, rest, *_ = *maps, b"", b""
+    first, rest, *_ = *(each if cut is None else ragged(each) for each in maps), b"", b""
     return {"out.maps": len(maps), "out.map0": first, "out.map1": rest}
 
 
@@ -260,8 +261,8 @@ class _BufferedEpilogue(WarpEpilogue):
         k, out, columns = self._k, operands.out.starting_at(row, column), operands.n - column
 
         def by_copy_engine() -> None:
-            corner = [column, row] if self._row_major else [row, column]
-            corner += map_coordinates(operands.out, operands.batch)
+            place, line = (column, row) if self._row_major else (row, column)
+            corner = box_corner(operands.out, operands.batch, place, line, is_ragged=True)
             with k.when(self._lane == 0):
                 k.branch(left >= self._line, *(partial(each.store, buffer, corner) for each in self._maps))
 

@@ -9,7 +9,7 @@ from tilewright.kernels.gpu.hopper.maps import MAX_BATCH_RANK
 from tilewright.kernels.gpu.hopper.policy import MainloopPolicy, policy_for, policy_of
 from tilewright.kernels.gpu.hopper.repacking import Factors, Repacking
 from tilewright.kernels.instance import Instance
-from tilewright.problem import Form, Gemm
+from tilewright.problem import Form, Gemm, K
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Schedule
 
@@ -30,8 +30,19 @@ def repacking_for(problem: Gemm, swapped: bool) -> Repacking:
     return Repacking(problem, left=int(swapped))
 
 
+def _grouping_refusal(form: Form, policy: MainloopPolicy) -> str | None:
+    assert form.groups is not None
+    if policy.splits or policy.parts > 1 or not policy.on_wgmma:
+        return "it takes groups of real factors that wgmma multiplies as they are"
+    lie_right = [policy.is_k_major(each) == (form.groups.axis != K) for each in (form.a, form.b.transposed)]
+    if not all(lie_right if form.groups.axis == K else [lie_right[form.groups.axis]]):
+        return "TMA cannot start a group inside a line"
+    return None
+
+
 class HopperInstance(Instance[Gpu]):
     decodes: ClassVar[bool] = False
+    takes_groups = True
 
     @property
     @abstractmethod
@@ -62,6 +73,8 @@ class HopperInstance(Instance[Gpu]):
             return f"TMA follows at most {MAX_BATCH_RANK} batch dimensions that cannot be merged"
         if problem.is_indirect:
             return "TMA cannot follow a table of addresses"
+        if problem.groups and (reason := _grouping_refusal(problem.form, policy)):
+            return reason
         return self.tile_refusal(problem, policy) or repacking_for(problem, self.is_swapped).refusal
 
     def is_batch_invariant(self, problem: Gemm, splits: int) -> bool:

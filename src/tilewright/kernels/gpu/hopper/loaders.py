@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import ClassVar
 
@@ -13,7 +13,7 @@ from tilewright.builder.fragments import VECTOR_BYTES, Place
 from tilewright.builder.hopper import Descriptor, MappedTensor, SwizzledTile
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.gpu import cost
-from tilewright.kernels.gpu.hopper.maps import map_coordinates, tensor_map
+from tilewright.kernels.gpu.hopper.maps import box_corner, ragged, tensor_map
 from tilewright.kernels.gpu.hopper.policy import MainloopPolicy, Staging
 from tilewright.kernels.gpu.hopper.repacking import Pieces
 from tilewright.kernels.gpu.tile import Tile
@@ -87,7 +87,8 @@ class TmaLoader:
         return self._boxes * prod(self._box(pieces)) * self.staging.dtype.size
 
     def arguments(self, pieces: Pieces) -> dict[str, Argument]:
-        maps = (tensor_map(each, *self._box(pieces), pitch=self.tile.line) for each in pieces)
+        maps = [tensor_map(each, *self._box(pieces), pitch=self.tile.line) for each in pieces]
+        maps = [*map(ragged, maps)] if self.policy.is_ragged else maps
         return {f"{self.name}.lines": self._box_lines, **{f"{self.name}.map{i}": each for i, each in enumerate(maps)}}
 
     def feeding(self, pieces: Pieces) -> tuple[float, float]:
@@ -109,7 +110,7 @@ class TmaLoader:
     def load(self, targets: Sequence[Pointer], tile: Tile, step: Value, barrier: Pointer, *, once: bool) -> None:
         """Start copying this workgroup's part of each piece. Lines that are read only `once` leave L2 first."""
         k, operands = step.k, tile.operands
-        matrix = map_coordinates(operands.b if self.factor else operands.a, operands.batch)
+        in_map = partial(box_corner, operands.b if self.factor else operands.a, operands.batch)
         line, everyone = k.index(0), None
         if self.sharers > 1:
             rank = k.machine.coordinate(k, "cluster_rank")
@@ -119,7 +120,8 @@ class TmaLoader:
         for slab in range(self.policy.slabs):
             for offset, corner in self._places(outer, (step * self.policy.slabs + slab) * self.tile.depth, line):
                 for tensor, target in zip(self.maps(k), targets[slab :: self.policy.slabs], strict=True):
-                    tensor.load(target + offset, [*corner, *matrix], barrier, to=everyone, once=once)
+                    start = in_map(*corner, is_ragged=self.policy.is_ragged)
+                    tensor.load(target + offset, start, barrier, to=everyone, once=once)
 
     def _places(self, outer: Value, depth: Value, line: Value) -> Iterator[tuple[Value, tuple[Value, Value]]]:
         """For each box from this line on: where it goes in its stage, and its corner in the tensor."""

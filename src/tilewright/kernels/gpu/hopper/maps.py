@@ -1,6 +1,7 @@
 """Which matrices TMA can reach, and the tensor maps and coordinates by which it does."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright.builder import Value
 from tilewright.kernels.tensor import Tensor, address_of
@@ -31,7 +32,25 @@ def tensor_map(matrix: Matrix, box_length: int, box_lines: int, pitch: int = 0) 
     return TensorMap(address_of(matrix), matrix.dtype, tuple(sizes[::-1]), tuple(strides[::-1]), box, line_bytes)
 
 
-def map_coordinates(tensor: Tensor, batch: Sequence[Value]) -> list[Value]:
+def ragged(plain: TensorMap) -> TensorMap:
+    """For a matrix that the batch repeats: a map in which a box ends at any line that its corner says.
+
+    Its third dimension goes by lines too, and names the end. The second counts up to that end from a whole matrix
+    before it, so that lines from the end on are outside. Triton's ragged descriptors work in the same way.
+    """
+    (length, lines, _), (step, _) = plain.sizes, plain.strides
+    return replace(plain, sizes=(length, lines, lines + 1), strides=(step, step), lead=lines * step)
+
+
+def box_corner(tensor: Tensor, batch: Sequence[Value], place: Value, line: Value, *, is_ragged: bool) -> list[Value]:
+    """In its map, given the corner in the tensor. Unless the map `is_ragged`, a box runs on into the next group."""
+    if tensor.window is None:
+        return [place, line, *_batch_coordinates(tensor, batch)]
+    start, size, whole = tensor.window
+    return [place, line + whole - size, start + size] if is_ragged else [place, line + start, place.k.index(0)]
+
+
+def _batch_coordinates(tensor: Tensor, batch: Sequence[Value]) -> list[Value]:
     """The batch coordinates for a tensor's map, innermost first."""
     pairs = zip(reversed(batch), reversed(tensor.batch_strides), strict=True)
     return [coordinate.k.select(stride == 0, 0, coordinate) for coordinate, stride in pairs]

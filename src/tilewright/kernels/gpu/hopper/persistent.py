@@ -18,9 +18,10 @@ from tilewright.kernels.gpu.hopper.pipeline import BARRIER_BYTES, Pipeline, Stag
 from tilewright.kernels.gpu.hopper.policy import MainloopPolicy, policy_of
 from tilewright.kernels.gpu.hopper.repacking import Factors
 from tilewright.kernels.gpu.hopper.roles import Roles
-from tilewright.kernels.gpu.hopper.scheduler import PersistentGrid, PersistentScheduler
+from tilewright.kernels.gpu.hopper.scheduler import GroupedScheduler, PersistentGrid, PersistentScheduler
 from tilewright.kernels.gpu.scheduler import size_refusal
 from tilewright.kernels.gpu.tile import edge_arguments
+from tilewright.kernels.groups import most_tiles
 from tilewright.kernels.operands import Operands, gemm_arguments
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Gpu
@@ -137,8 +138,13 @@ class Persistent(HopperInstance):
             waiting = _STARVED if grid.starves(chip) else 1
             return (grid.waves + grid.tiles / grid.slots) * (grid.width + _TILE_OVERHEAD) * waiting
 
-        grids = (PersistentGrid.of(problem, chip, (self.m, width), self.parts) for width in self.widths(problem.form))
-        return min(grids, key=effort)
+        like = problem.evened
+        grids = (PersistentGrid.of(like, chip, (self.m, width), self.parts) for width in self.widths(problem.form))
+        best = min(grids, key=effort)
+        if problem.groups:  # whose tiles only the device can count
+            tiles = most_tiles(problem, (best.rows, best.columns // problem.form.products))
+            return best._replace(batch=tiles, down=1, across=1)
+        return best
 
     def is_lopsided(self, problem: Gemm) -> bool:
         """Whether a consumer sits out the lowest tiles, which then run ahead of the other readers of b."""
@@ -202,7 +208,7 @@ class Persistent(HopperInstance):
             **gemm_arguments(problem),
             **edge_arguments(problem, (a.results, b.results), grain),
             **pipeline_arguments((a, b), factors, stages, readers=1 if self.is_lopsided(problem) else _IN_STEP),
-            **store.store_arguments(problem.out, b.results),
+            **store.store_arguments(problem, b.results),
             "stages_in_buffers": int(in_buffers),
         }
         return grid.schedule(_kernel(self, form, chip.shared_bytes), arguments, chip)
@@ -211,7 +217,8 @@ class Persistent(HopperInstance):
 @lru_cache(256)
 def _kernel(instance: Persistent, form: Form, shared_bytes: int) -> KernelSpec:
     (a, b), widths, room = instance.loaders(form, instance.n), instance.widths(form), shared_bytes - BARRIER_BYTES
-    scheduler = PersistentScheduler((a.results, b.results), instance.parts, a.policy.depth, narrows=len(widths) > 1)
+    kind = GroupedScheduler if form.groups else PersistentScheduler
+    scheduler = kind((a.results, b.results), instance.parts, a.policy.depth, narrows=len(widths) > 1)
     stages, roles = Stages(room, stages_in(room, instance.loaders(form, widths[-1]))), instance.roles
     facts = form, scheduler, a, b, instance.mainloop(form), roles, stages
     return KernelSpec(persistent_gemm, facts, (roles.consumers + 1) * WARPGROUP)

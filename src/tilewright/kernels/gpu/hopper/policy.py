@@ -12,7 +12,7 @@ from tilewright.kernels.gpu.chunks import block_length
 from tilewright.kernels.gpu.pieces import PIECES, PRODUCTS
 from tilewright.kernels.numerics import numerics_for
 from tilewright.matrix import Access
-from tilewright.problem import IN_PLACE_SLOT, Form
+from tilewright.problem import IN_PLACE_SLOT, Form, K
 
 _STEP_BYTES = 128  # the widest swizzle
 _OPERANDS = {*product((e4m3, e5m2), repeat=2), *((each, each) for each in (i8, f16, bf16, tf32, f32, f64))}
@@ -38,6 +38,7 @@ class MainloopPolicy:
     splits_late: bool = False  # the left operand's in registers, which spares it a pass through memory
     codes: tuple[Access | None, Access | None] = (None, None)  # of a or of b transposed, if warps decode them
     slabs: int = 1  # the lines of the other factor in a step
+    is_ragged: bool = False  # K ends with a group, and what follows it must be loaded as zeros
 
     @property
     def size(self) -> int:
@@ -102,7 +103,8 @@ def policy_for(form: Form) -> MainloopPolicy | str:
         return "math='ieee' forbids splitting"
     # A value that fails to split late is found after results have been stored, and those may have been c.
     late = row.splits and parts == 1 and IN_PLACE_SLOT not in dict(form.inputs)
-    return MainloopPolicy(row.operands, parts, row.promotes, row.splits, late)
+    is_ragged = form.groups is not None and form.groups.axis == K
+    return MainloopPolicy(row.operands, parts, row.promotes, row.splits, late, is_ragged=is_ragged)
 
 
 def _decoding(codes: Access, factor: int, dtype: DType) -> MainloopPolicy | str:

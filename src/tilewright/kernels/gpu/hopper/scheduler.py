@@ -9,8 +9,9 @@ from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.gpu.hopper.policy import policy_of
 from tilewright.kernels.gpu.raster import Raster, best_raster, locate_tile
 from tilewright.kernels.gpu.tile import Tile
+from tilewright.kernels.groups import GroupCursor
 from tilewright.kernels.operands import Operands
-from tilewright.problem import Gemm
+from tilewright.problem import Gemm, K
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Argument, KernelSpec, Launch, Schedule
 
@@ -98,3 +99,21 @@ class PersistentScheduler:
             product, row, column = locate_tile(number)
             corner = (row * down + rank % down) * shape[0], (column * across + rank % across) * shape[1]
             yield Tile(operands.product(product), corner, shape, k.index(0), steps, corner).moved_back()
+
+
+class GroupedScheduler(PersistentScheduler):
+    """The same waves, over the tiles of one group after another."""
+
+    def tiles(self, operands: Operands) -> Iterator[Tile]:
+        k, (down, across), groups = operands.m.k, self.pair, operands.form.groups
+        shape = self.shape[0], k.argument("width") if self.narrows else self.shape[1]
+        mine, rank = divmod(k.group, down * across)
+        cursor, number = GroupCursor(operands, (shape[0] * down, shape[1] * across)), k.variable(mine)
+        with k.loop_while(lambda: cursor.seek(number.value)):
+            group, row, column = cursor.tile(number.value)
+            corner = (row * down + rank % down) * shape[0], (column * across + rank % across) * shape[1]
+            steps = k.ceil_div(group.k, self.depth)
+            if groups and groups.axis == K:  # an empty group's sums are those of one step of zeros
+                steps = k.select(operands.k > 0, k.maximum(steps, 1), 0)
+            yield Tile(group, corner, shape, k.index(0), steps, corner).moved_back()
+            number.value += k.groups // (down * across)

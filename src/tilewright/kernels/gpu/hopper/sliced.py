@@ -28,7 +28,7 @@ from tilewright.kernels.gpu.tile import edge_arguments
 from tilewright.kernels.operands import Operands
 from tilewright.kernels.typical import typical
 from tilewright.matrix import Access
-from tilewright.problem import Form, Gemm
+from tilewright.problem import Form, Gemm, K
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import KernelSpec, Schedule
 from tilewright.targets.nvidia.chips import ACCUMULATOR_16X8
@@ -129,6 +129,8 @@ class Sliced(HopperInstance):
         return form.a if self.is_swapped else form.b.transposed
 
     def tile_refusal(self, problem: Gemm, policy: MainloopPolicy) -> str | None:
+        if problem.groups and problem.groups.axis == K:
+            return "its slices of an empty group would have no sums"
         if policy.parts > 1:
             return "it sums real numbers"
         if problem.form.products > 1 and not (self.is_swapped and self.n >= 128):

@@ -126,6 +126,8 @@ class Tma(OrderedWarps):
             if len(first) != len(tensor.box) or first[0] * tensor.dtype.size % 16:
                 self._fail(item, f"{verb} a box of '{array.name}' at {first}, which TMA cannot start on")
             offsets, inside = box_in_tensor(tensor, first)
+            if inside.any() and not 0 <= offsets[inside].min() <= offsets[inside].max() < array.span[1]:
+                self._fail(item, f"{verb} a box at {first} that reaches outside '{array.name}'")
             places = box_in_shared(start - base, *offsets.shape, tensor.dtype.size, tensor.line_bytes)
             if places.max() >= region.origin + region.span[1]:
                 self._fail(item, f"{verb} a box that reaches past the end of '{region.name}'")
