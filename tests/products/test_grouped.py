@@ -120,6 +120,13 @@ def test_each_family_cuts_k(backend, instance):
     np.testing.assert_array_equal(out, by_depth(x.T, upstream, SIZES))
 
 
+@on(SMALL_HOPPER, TORCH_GPU)
+def test_hopper_takes_groups_of_f32_in_pieces(backend):
+    x, w = tokens([70, 0, 9], 3, 40, f32), small_integers((3, 40, 24), f32)
+    out = grouped(backend, x, w, (82, 24), instance="hopper_128x64", **table([70, 0, 9]))
+    np.testing.assert_array_equal(out, by_rows(x, w, [70, 0, 9]))
+
+
 @EVERYWHERE
 def test_random_data_with_an_epilogue_and_slices_of_k(backend):
     x, w, bias = normal((30, 520), f16), normal((3, 520, 24), f16), normal((3, 24), f32)

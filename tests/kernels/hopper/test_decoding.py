@@ -50,6 +50,17 @@ def test_weights_may_be_the_left_factor(backend):
 
 
 @HOPPERS
+def test_two_weights_share_a_tile(backend):
+    x, weights = small_integers((3, 256), bf16), [exact_weight("int4", (72, 256), seed) for seed in (0, 1)]
+    (there, gate), (_, up) = (placed(backend, x, q) for q, _ in weights)
+    options = {"instance": "hopper_decoding_sliced_16x128", "target": backend.target}
+    dual = tw.fuse(lambda x, g, u: ((x @ g) * 3 - x @ u).astype(f32), **options)
+    out, expected = dual(there, gate.T, up.T), x.astype(f64) @ (3 * weights[0][1] - weights[1][1]).T
+    assert dual.explain().startswith("1 kernel")
+    np.testing.assert_array_equal(backend._get(out) if backend.is_gpu else out, expected)
+
+
+@HOPPERS
 def test_codes_without_scales_that_tma_cannot_reach_are_repacked(backend):
     x, codes = small_integers((5, 333), bf16), small_integers((70, 333), np.int8)
     out = backend.matmul(x, codes.T, out_dtype="f32", instance="hopper_decoding_sliced_16x64")

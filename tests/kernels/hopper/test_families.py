@@ -127,7 +127,8 @@ def test_split_k_in_clusters_and_through_memory(name, splits, dtype):
 @on(SMALL_HOPPER, TORCH_GPU)
 @pytest.mark.parametrize("name", ["hopper_128x128", "hopper_128x64", "hopper_sliced_32x64"])
 def test_block_scales_multiply_each_steps_sums(backend, name):
-    a, b = factors(152, 200, 400, e4m3, "NT", fill=small_integers)
+    """Scales are loaded four steps at a time and as many ahead, so one instance takes ten steps."""
+    a, b = factors(*((72, 40, 1168) if "sliced" in name else (152, 200, 400)), e4m3, "NT", fill=small_integers)
     draw, of_b = np.random.default_rng(0), (128, 1) if name == "hopper_128x64" else (128, 128)
     a, b = (
         tw.Quantized(codes, (2.0 ** draw.integers(-2, 3, scale_shape(codes.shape, block))).astype(f32), block)

@@ -32,8 +32,8 @@ def repacking_for(problem: Gemm, swapped: bool) -> Repacking:
 
 def _grouping_refusal(form: Form, policy: MainloopPolicy) -> str | None:
     assert form.groups is not None
-    if policy.splits or policy.parts > 1 or not policy.on_wgmma:
-        return "it takes groups of real factors that wgmma multiplies as they are"
+    if policy.parts > 1:
+        return "it takes groups of real factors"
     lie_right = [policy.is_k_major(each) == (form.groups.axis != K) for each in (form.a, form.b.transposed)]
     if not all(lie_right if form.groups.axis == K else [lie_right[form.groups.axis]]):
         return "TMA cannot start a group inside a line"
