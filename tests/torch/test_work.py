@@ -12,18 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
-from tilewright.torch import _choice, _matmul
+from tilewright.torch import _matmul
 
 from support import run_python
 from twins import drawn, with_gradients
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    monkeypatch.setitem(_choice._standings, torch.empty(0, device=request.param).device, _choice.TUNED)
-    return request.param
 
 
 def flops(function, *arguments):

@@ -1,19 +1,13 @@
 """Which two products are one dual GEMM, and its factors."""
 
 from dataclasses import replace
-from math import inf
 
 from tilewright.fusion.trace import Contraction, Factor, Stored
 from tilewright.graph.expression import Product
 from tilewright.matrix import Matrix
 from tilewright.planning.options import Options
-from tilewright.problem import Gemm
 from tilewright.runtime.plan import Plan
-from tilewright.targets.chips import Gpu
 from tilewright.targets.target import Target
-
-_LAUNCH_SECONDS = 2e-6  # that a second launch costs, beside the passage of its sums through memory
-_CPU_BANDWIDTH = 1e10
 
 
 def are_dual(first: Contraction, second: Contraction, target: Target, options: Options) -> bool:
@@ -41,17 +35,8 @@ def _pays(first: Contraction, second: Contraction, target: Target, options: Opti
     single, (a, b, _) = first.request.problem, factors_of(first, second)
     scales = next((node.scales for node in single.epilogue.walk() if isinstance(node, Product)), ())
     dual = replace(single, a=a, b=b, epilogue=Product(0, None, scales) * Product(1, None, scales))
-
-    def seconds(problem: Gemm) -> float:
-        try:
-            choice = Plan(problem, options, target).choice
-        except ValueError:  # no instance takes it, or not the one that the caller names
-            return inf
-        return choice.seconds if choice and not options.instance else 0.0
-
-    bandwidth = target.chip.bandwidth if isinstance(target.chip, Gpu) else _CPU_BANDWIDTH
-    sums = single.batch * single.m * single.n * single.form.epilogue_type.size
-    return seconds(dual) < 2 * seconds(single) + _LAUNCH_SECONDS + 2 * sums / bandwidth
+    sums, plan = single.batch * single.m * single.n * single.form.epilogue_type.size, Plan(single, options, target)
+    return Plan(dual, options, target).seconds < 2 * plan.seconds + plan.seconds_to_pass(sums)
 
 
 def factors_of(product: Contraction, second: Contraction | None = None) -> tuple[Matrix, Matrix, dict[str, Stored]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
+from math import inf
 
 from tilewright.arrays.dtypes import i8, i32
 from tilewright.graph.expression import Input
@@ -12,8 +13,12 @@ from tilewright.planning.options import Options
 from tilewright.planning.ranking import Candidate, choose, rank, schedule_of
 from tilewright.problem import Gemm
 from tilewright.runtime import ordering
+from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Schedule
 from tilewright.targets.target import Target
+
+_LAUNCH_SECONDS = 2e-6
+_CPU_BANDWIDTH = 1e10
 
 
 class Plan:
@@ -28,6 +33,19 @@ class Plan:
     @cached_property
     def choice(self) -> Candidate | None:
         return None if self.problem is None else choose(self.problem, self.target, self.options)
+
+    @property
+    def seconds(self) -> float:
+        """By the model. Infinite if no instance takes the product, or not the one that the caller names."""
+        try:
+            return self.choice.seconds if self.choice and not self.options.instance else 0.0
+        except ValueError:
+            return inf
+
+    def seconds_to_pass(self, size: int) -> float:
+        """What it costs to hand so many bytes to another launch, through memory."""
+        chip = self.target.chip
+        return _LAUNCH_SECONDS + 2 * size / (chip.bandwidth if isinstance(chip, Gpu) else _CPU_BANDWIDTH)
 
     @cached_property
     def candidates(self) -> list[Candidate]:

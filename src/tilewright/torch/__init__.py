@@ -1,4 +1,4 @@
-"""Products and the dot interaction for PyTorch: with autograd, autocast, `torch.compile` and DTensor."""
+"""Products, experts and the dot interaction for PyTorch: with autograd, autocast, `torch.compile` and DTensor."""
 
 from importlib.util import find_spec
 
@@ -11,8 +11,10 @@ if torch.__version__ < "2.8.dev0":  # which compares as a version, not as text
     raise ImportError(f"tw.torch needs torch 2.8 or later, not {torch.__version__}: pip install -U torch", name="torch")
 
 from tilewright.torch._accelerate import accelerate
+from tilewright.torch._experts import experts
+from tilewright.torch._grouped import grouped_matmul
 from tilewright.torch._interaction import dot_interaction
 from tilewright.torch._matmul import matmul
 from tilewright.torch._modules import DotInteraction, Linear
 
-__all__ = ["DotInteraction", "Linear", "accelerate", "dot_interaction", "matmul"]
+__all__ = ["DotInteraction", "Linear", "accelerate", "dot_interaction", "experts", "grouped_matmul", "matmul"]

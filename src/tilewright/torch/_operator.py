@@ -36,6 +36,7 @@ class Operator:
         composite: The same function in torch's own operators, which every transform knows.
         differentiate: Computes the result and records its gradient, given a function that computes it and
             the arguments. It must refuse tangents, as an `autograd.Function` without `jvp` does.
+        casts: How many of the first arguments autocast may cast; by default all.
     """
 
     def __init__(
@@ -47,7 +48,9 @@ class Operator:
         flops: Callable[..., int],
         composite: Formula,
         differentiate: Formula,
+        casts: int = 1 << 8,
     ) -> None:
+        self._casts = casts
         self._kernel, self._composite, self._differentiate = kernel, composite, differentiate
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.tilewright, name).default
@@ -67,7 +70,7 @@ class Operator:
         if is_compiling():
             return self.overload(*tensors, *options)
         if device := _autocast.region(tensors[0]):
-            tensors = tuple([_autocast.cached_cast(each, device) for each in tensors])
+            tensors = (*[_autocast.cached_cast(x, device) for x in tensors[: self._casts]], *tensors[self._casts :])
         if is_watched():
             return self._already_cast(device, *tensors, *options)
         for each in tensors:
@@ -79,7 +82,8 @@ class Operator:
         return self._kernel(*tensors, *options)
 
     def _on_autocast(self, device: str, *arguments: Any) -> Tensor:
-        return self._already_cast(device, *(_autocast.cast(each, device) for each in arguments))
+        cast = (_autocast.cast(each, device) for each in arguments[: self._casts])
+        return self._already_cast(device, *cast, *arguments[self._casts :])
 
     def _already_cast(self, device: str | None, *arguments: Any) -> Tensor:
         if device is None:
