@@ -171,8 +171,8 @@ def test_it_stands_in_for_the_experts_of_transformers(name):
     if name == "GptOss":
         parameters = {key: each.mT for key, each in parameters.items()}
         parameters |= {"gate_up_proj_bias": biases[0], "down_proj_bias": biases[1]}
-    found = ours(ids, x, gate_up, down, weights, *biases, **GPT_OSS) if name == "GptOss" else None
-    found = ours(ids, x, gate_up, down, weights) if found is None else found
+    biases, options = (biases, GPT_OSS) if name == "GptOss" else ((), {})
+    found = ours(ids, x, gate_up, down, weights, *biases, **options)
     assert_close(found, torch.func.functional_call(module, parameters, (x, ids, weights)))
 
 

@@ -67,13 +67,16 @@ def test_a_weights_gradient_lies_as_the_weight_does_and_flops_are_counted():
     assert counter.get_total_flops() == 3 * 2 * 10 * 6 * 4
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
 def test_a_frozen_weight_passes_gradients_through_in_a_compiled_graph(device):
     x, w = drawn((10, 32), (3, 16, 32), dtype=torch.float32, device=device)
-    b = tw.prepack(tw.quantize(w.detach(), "i4", block=(1, 16))).T
-    expected = with_gradients(lambda x: looped(x.double(), b.dequantize().double()).float(), [x])
-    assert_close(with_gradients(lambda x: ours(x, b), [x]), expected, rtol=1e-4, atol=1e-4)
-    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
-    assert_close(with_gradients(lambda x: compiled(x, b), [x]), expected, rtol=1e-4, atol=1e-4)
+    q = tw.prepack(tw.quantize(w.detach(), "i4", block=(1, 16)))
+    expected = with_gradients(lambda x: looped(x.double(), q.dequantize().double().mT).float(), [x])
+    compiled = torch.compile(lambda x, q: ours(x, q.T), backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_close(with_gradients(lambda x: compiled(x, q), [x]), expected, rtol=1e-4, atol=1e-4)
+    assert_close(with_gradients(lambda x: ours(x, q.T), [x]), expected, rtol=1e-4, atol=1e-4)
+    with pytest.raises(TypeError, match="dequantize it beforehand"):
+        torch.func.vjp(lambda x: ours(x, q.T), x)
 
 
 X, W, TWO = torch.ones(6, 4), torch.ones(2, 4, 3), torch.tensor([2, 3])

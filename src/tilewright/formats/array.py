@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from math import prod
 from typing import Any, NoReturn, Self
 
@@ -98,10 +97,13 @@ class QuantizedArray:
             scale, zero = swapped(scale), zero if zero is None else swapped(zero)
         return self.unchecked(swapped(data), scale, format.transposed, zero, self.tensor_scale)
 
-    @cached_property
+    @property
     def _with_same_arrays_transposed(self) -> Self:
         """It holds no view that could go out of date, so it is kept for each `x @ p.T`."""
-        return self.unchecked(format=self.format.transposed, **parts_of(self))
+        kept: Self | None = getattr(self, "_transposed", None)  # torch.compile cannot trace cached_property's lock
+        if kept is None:
+            kept = vars(self)["_transposed"] = self.unchecked(format=self.format.transposed, **parts_of(self))
+        return kept
 
     def __getitem__(self, index: Any) -> Self:
         return self.unchecked(format=self.format, **indexed(parts_of(self), self.format, self.shape, index))

@@ -97,6 +97,8 @@ def composite(*arguments: Any) -> Tensor:
     """Every group meets every row, under a mask: slices would need the table on the host."""
     given = Arguments(*arguments)
     shape_of(*given)
+    if given.parts and torch._C._are_functorch_transforms_active():
+        raise TypeError("a transform of torch.func cannot read a quantised weight: dequantize it beforehand")
     a, b = given.a, given.factor.dequantize(given.a.dtype) if given.parts else given.factor
     ends = given.table.cummax(0).values if given.are_ends else given.table.clamp(min=0).cumsum(0)
     groups = (torch.arange(a.shape[b.ndim == 2], device=a.device)[:, None] >= ends).sum(1, keepdim=True)

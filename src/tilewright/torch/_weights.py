@@ -2,6 +2,7 @@
 
 from ast import literal_eval
 from functools import lru_cache
+from operator import index
 from typing import Any
 
 import torch
@@ -24,10 +25,11 @@ def flattened(weight: object, name: str) -> tuple[Tensor | None, list[Tensor], s
     format, parts = weight.format, parts_of(weight)
     if torch.is_grad_enabled() and any(each.requires_grad for each in parts.values()):
         raise TypeError(f"{name} is quantised, and so gets no gradient: detach its scales")
-    packed = format.prepacking
-    prepacking = packed and ([each.name for each in packed.held], packed.packed_axis, packed.is_transposed)
+    packed = format.prepacking  # `index` fixes a number that a dynamic compile would leave open
+    prepacking = packed and ([each.name for each in packed.held], index(packed.packed_axis), packed.is_transposed)
     types = format.dtype.name, format.scale_dtype.name, format.zero_dtype.name if format.zero_dtype else None
-    facts = [*parts], types, format.block, format.packing, format.is_prepacked, format.padding, prepacking
+    block, packing = (each and (index(each[0]), index(each[1])) for each in (format.block, format.packing))
+    facts = [*parts], types, block, packing, format.is_prepacked, index(format.padding), prepacking
     return None, [*parts.values()], f"{facts}"
 
 
