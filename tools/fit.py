@@ -87,7 +87,7 @@ def read(path: Path) -> Iterator[Contest]:
     instances = {each.name: each for each in instances_for(chip)}
     for number, line in enumerate(lines):
         case = Case(**dict(zip(PROBLEM_FIELDS, line["problem"], strict=True)))
-        problem = case.problem(Device("cuda")).normalised("default")
+        problem = case.problem(Device("cuda")).normalised("default").evened
         for regime in ("burst", "sustained"):
             samples = [
                 _sample(instances[name], split, problem, chip, microseconds * 1e-6)

@@ -28,7 +28,7 @@ import typer
 from shapes import PORTABLE, draw
 
 from tilewright.bench import suites
-from tilewright.bench.case import Case
+from tilewright.bench.case import EXPERT_OPS, Case
 from tilewright.bench.devices import default_target, open_rig
 from tilewright.bench.measure import workload_type
 from tilewright.formats.array import QuantizedArray
@@ -45,7 +45,7 @@ from tilewright.targets.target import Target
 FORMAT = 1
 PROBLEM_FIELDS = ("m", "n", "k", "batch", "dtype", "layout", "op", "group")
 # A dual GEMM's second b goes as c.
-_SLOTS = ("a", "b", "out", "c", "bias", "a.scale", "b.scale", "b.zero", "b.tensor_scale")
+_SLOTS = ("a", "b", "out", "c", "bias", "ends", "a.scale", "b.scale", "b.zero", "b.tensor_scale")
 _SLACK, _MOST_TRIALS = 1.6, 40  # rivals are estimated within this factor of the pick
 _VARIETY = 0.025  # each further split of an instance counts as this much slower, so that more instances get a trial
 _BURST_SECONDS, _MOST_CALLS = 250e-6, 24
@@ -93,7 +93,7 @@ def trials(case: Case, target: Target) -> list[Trial]:
 
     def estimate(name: str, split: str) -> float:
         with forcing(split) as slices:
-            return instances[name].seconds(problem, chip, slices)
+            return instances[name].seconds(problem.evened, chip, slices)
 
     def trial(name: str, split: str, seconds: float) -> Trial:
         with forcing(split) as slices:
@@ -101,7 +101,7 @@ def trials(case: Case, target: Target) -> list[Trial]:
 
     found = []
     for name in names:
-        splits = sorted((estimate(name, split), split) for split in _splits(instances[name], problem, chip))
+        splits = sorted((estimate(name, split), split) for split in _splits(instances[name], problem.evened, chip))
         found += [(time * (1 + _VARIETY * place), name, split, time) for place, (time, split) in enumerate(splits)]
     pick, *others = found
     rivals = sorted(each for each in others if each[-1] < _SLACK * pick[-1])
@@ -176,12 +176,12 @@ def _sustained_timer(calls: list[Call], seconds: float) -> Callable[[], float]:
 def measure(case: Case, rig: Any, listed: list[Trial], sustain: bool) -> dict[str, Any]:
     """A problem's line. Only those of the suite have an origin."""
     on_gpu = rig.target.device.kind == "cuda"
-    sets = workload_type(case)(case, rig, sets=min(rig.set_count(case.traffic), _MOST_CALLS)).sets
+    workload = workload_type(case)(case, rig, sets=min(rig.set_count(case.traffic), _MOST_CALLS))
 
     def addresses(x: Any) -> tuple[int, ...]:
         a, b = (each.data if isinstance(each, QuantizedArray) else each for each in (x.a, x.b))
-        qparams = (getattr(getattr(x, factor), part, None) for factor, part in (slot.split(".") for slot in _SLOTS[5:]))
-        arrays = (a, b, x.out, x.up, x.bias, *qparams)
+        qparams = (getattr(getattr(x, factor), part, None) for factor, part in (slot.split(".") for slot in _SLOTS[6:]))
+        arrays = (a, b, x.out, x.up, x.bias, getattr(workload, "ends", None), *qparams)
         return tuple(0 if each is None else each.data_ptr() if on_gpu else each.ctypes.data for each in arrays)
 
     def table(indices: Sequence[int], times: list[float]) -> dict[str, dict[str, float]]:
@@ -190,7 +190,10 @@ def measure(case: Case, rig: Any, listed: list[Trial], sustain: bool) -> dict[st
             found.setdefault(listed[index].instance, {})[listed[index].split] = float(f"{seconds * 1e6:.4g}")
         return found
 
-    arguments, launchers = list(map(addresses, sets)), [rig.target.prepare(each.schedule, _SLOTS) for each in listed]
+    arguments, launchers = (
+        list(map(addresses, workload.sets)),
+        [rig.target.prepare(each.schedule, _SLOTS) for each in listed],
+    )
     calls = [[partial(launcher, each) for each in arguments] for launcher in launchers]
     timers = [_burst_timer(each, listed[0].estimate) if on_gpu else partial(_time_on_cpu, each[0]) for each in calls]
     bursts, everyone = _medians(timers, warm=True), range(len(listed))
@@ -216,7 +219,8 @@ def main(
     try:
         cases = draw(name == "cuda", seed, count, kind)
         if suite:
-            cases[:0] = [each for each in suites.load(suite, running_target(name).device) if not each.is_interaction]
+            rows = suites.load(suite, running_target(name).device)
+            cases[:0] = [each for each in rows if not each.is_interaction and each.op not in EXPERT_OPS]
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
     with multiprocessing.get_context("spawn").Pool(len(allowed_cores())) as pool:

@@ -16,7 +16,11 @@ def test_a_random_suite_has_fresh_sizes_of_each_rows_kind(device):
         assert (drawn.group, drawn.op, drawn.dtype, drawn.layout) == (row.group, row.op, row.dtype, row.layout)
         for was, now in zip((row.m, row.n, row.k), (drawn.m, drawn.n, drawn.k), strict=True):
             assert was / 2 <= now <= 2 * was
-            assert was <= 8 or (was % 8 == 0) == (now % 8 == 0) or (row.weight_format and now == drawn.m)
+            assert (
+                was <= 8
+                or (was % 8 == 0) == (now % 8 == 0)
+                or ((row.weight_format or row.is_routed) and now == drawn.m)
+            )
         assert (drawn.m <= 16) == (row.m <= 16) or row.group != "4_bit_decode"
     assert suites.load("random", device, ["large"], 1) == [each for each in first if each.group == "large"]
 

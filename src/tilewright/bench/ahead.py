@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import contextmanager
 from itertools import islice
 
-from tilewright.bench.case import Case
+from tilewright.bench.case import EXPERT_OPS, Case
 from tilewright.planning.options import Options
 from tilewright.runtime.plan import Plan
 from tilewright.targets import running_target
@@ -32,7 +32,7 @@ def compiling_ahead(jobs: Iterable[tuple[Case, Options]], target: str) -> Iterat
 
     What goes wrong in them is not looked at: it goes wrong again, and is reported, when its problem is measured.
     """
-    first = [(case, options) for case, options in islice(jobs, _LOOK_AHEAD) if not case.is_interaction]
+    first = [job for job in islice(jobs, _LOOK_AHEAD) if not (job[0].is_interaction or job[0].op in EXPERT_OPS)]
     if (workers := min(len(allowed_cores()) - 1, len(first) // _CASES_PER_WORKER, _MAX_WORKERS)) < 2:
         yield
         return

@@ -1,6 +1,7 @@
 """A problem to measure, described without its arrays."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import comb, prod
 from typing import Any
 
@@ -8,11 +9,13 @@ from tilewright.arrays.dtypes import DType, as_dtype, bf16, e4m3, f16, f32, i16,
 from tilewright.arrays.view import ALIGNMENT, CPU, Device, View
 from tilewright.bench import memory
 from tilewright.bench.operands import Terms
+from tilewright.bench.routing import group_sizes, routed
 from tilewright.formats.format import CHUNK, Format, scale_shape
 from tilewright.formats.schemes import SCHEMES
 from tilewright.graph.activations import silu
 from tilewright.graph.expression import Product
 from tilewright.integers import ceil_div, round_up
+from tilewright.planning.grouped import MAX_GROUPS, GroupedRequest
 from tilewright.planning.request import Request, Scaling, kind_of
 from tilewright.problem import Gemm
 
@@ -20,6 +23,10 @@ LAYOUTS = ("NN", "NT", "TN", "TT")
 BLOCK_FP8 = "block_fp8"  # activations in the format below, by a weight of the fp8 scheme
 FP8_ACTIVATIONS = Format(e4m3, f32, (1, 128), (1, 1))
 WEIGHT_OPS = (*SCHEMES, BLOCK_FP8)
+GROUPED, GROUPED_GRADIENT = GROUPED_OPS = "grouped", "grouped_gradient"
+TRAINING = "experts_training"
+EXPERT_SCHEMES = {f"experts_{name}": SCHEMES[name] for name in ("int4", "mxfp4")}
+EXPERT_OPS = ("experts", TRAINING, *EXPERT_SCHEMES)
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,8 @@ class Case:
     """`batch` products of [m, k] by [k, n]. Layouts are row-major: NT is `a @ w.T`.
 
     Where `op` is one of `WEIGHT_OPS`, b is a prepacked weight of that scheme, and `dtype` is the type of a.
+    In `GROUPED_OPS`, m rows are routed to `batch` groups. The gradient is that of the groups' weights of [n, k].
+    In `EXPERT_OPS`, m tokens of size k each go to the `top` of `batch` experts, whose intermediate size is n.
     """
 
     m: int
@@ -79,12 +88,16 @@ class Case:
     op: str = "matmul"
     group: str = ""
     origin: str = ""
+    top: int = 1
+    hot: bool = False  # whether one group has half of all rows, or one expert half of all tokens
 
     def __post_init__(self) -> None:
         if self.layout not in LAYOUTS:
             raise ValueError(f"unknown layout '{self.layout}': use one of {', '.join(LAYOUTS)}")
         if self.weight_format:
             self._check_weight(self.weight_format)
+        if self.is_routed and (self.lda or self.ldb or self.ldc or self.batch > MAX_GROUPS):
+            raise ValueError(f"{self.op} takes at most {MAX_GROUPS} groups, and no leading dimension")
         for name, operand in (("lda", "a"), ("ldb", "b"), ("ldc", "out")):
             if (stored := self.storage[operand]).leading < stored.length:
                 raise ValueError(
@@ -118,6 +131,18 @@ class Case:
         return self.op in ("forward", "backward")
 
     @property
+    def is_routed(self) -> bool:
+        return self.op in GROUPED_OPS or self.op in EXPERT_OPS
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The rows of each group, or the tokens of each expert."""
+        if self.op in GROUPED_OPS:
+            return group_sizes(self.m, self.batch, self.top, self.hot)
+        ids, _ = routed(self.m, self.batch, self.top, self.hot)
+        return [int((ids == expert).sum()) for expert in range(self.batch)]
+
+    @property
     def element(self) -> DType:
         return as_dtype(self.dtype, "the problem")
 
@@ -142,6 +167,9 @@ class Case:
         if self.weight_format:
             return self._weight_storage(self.weight_format)
 
+        if self.is_routed:
+            return self._grouped_storage()
+
         def matrix(dtype: DType, rows: int, columns: int, leading: int | None, order: str) -> Storage:
             lines, length = (rows, columns) if order == "N" else (columns, rows)
             batch = (self.batch,) if self.batch > 1 else ()
@@ -154,6 +182,14 @@ class Case:
             **({"up": matrix(self.element, self.k, self.n, self.ldb, self.layout[1])} if self.op == "swiglu" else {}),
             **({"bias": Storage(self.result, (), self.n, self.n)} if self.op == "bias_gelu" else {}),
         }
+
+    def _grouped_storage(self) -> dict[str, Storage]:
+        """A dense product's, with a batch of the matrix that is not cut. A layer of experts has one such product's."""
+        sizes, own = (
+            ((self.n, self.k, self.m), "out") if self.op == GROUPED_GRADIENT else ((self.m, self.n, self.k), "b")
+        )
+        dense = Case(*sizes, dtype=self.dtype, layout=self.layout).storage
+        return dense | {own: replace(dense[own], lines=(self.batch, *dense[own].lines))}
 
     def _weight_storage(self, format: Format) -> dict[str, Storage]:
         """By slot, with b as [N, K]. The activations' scales run along M, as cuBLAS wants them."""
@@ -179,12 +215,24 @@ class Case:
     @property
     def flops(self) -> int:
         products = 2 if self.op == "swiglu" else 1
-        return (8 if self.element.is_complex else 2) * products * self.batch * self.m * self.n * self.k
+        if self.op in EXPERT_OPS:
+            products = self.top * (9 if self.op == TRAINING else 3)
+        products *= 1 if self.is_routed else self.batch
+        return (8 if self.element.is_complex else 2) * products * self.m * self.n * self.k
 
     @property
     def traffic(self) -> int:
-        """The bytes that any kernel must move: each operand once."""
-        return sum(min(each.values, each.elements) * each.dtype.size for each in self.storage.values())
+        """The bytes that any kernel must move: each operand once, but for the weights of groups without rows."""
+        size, unused = self.element.size, self.sizes.count(0) if self.is_routed else 0
+        if self.op not in EXPERT_OPS:
+            held = sum(min(each.values, each.elements) * each.dtype.size for each in self.storage.values())
+            return held - unused * self.n * self.k * size * (self.op == GROUPED)
+        expert, tokens = 3 * self.n * self.k * size, 2 * self.m * self.k * size
+        if scheme := EXPERT_SCHEMES.get(self.op):
+            format = scheme.format(self.element)
+            expert = 3 * self.n * self.k // 2 + 3 * self.n * self.k // format.scale_block[1] * format.scale_dtype.size
+        forward = (self.batch - unused) * expert + tokens
+        return 2 * forward + self.batch * expert if self.op == TRAINING else forward
 
     def request(self, device: Device) -> Request:
         """What the planner would see of freshly allocated operands."""
@@ -193,6 +241,9 @@ class Case:
             b, of_b = _prepacked_transpose(views, self.weight_format)
             of_a = Scaling(views["a.scale"], FP8_ACTIVATIONS) if self.op == BLOCK_FP8 else None
             return Request(views["a"], b, views["out"], None, None, kind_of(1), None, None, None, (of_a, of_b))
+        if self.is_routed:
+            fields = views["a"], views["b"], views["out"], None, None, kind_of(1), None, None, None, (None, None)
+            return GroupedRequest(*fields, table=View.contiguous(i32, (self.batch,), device), table_name="ends")
         factors, scalings = [], []
         for name, block, conjugated in zip("ab", terms.blocks, terms.conjugated, strict=True):
             view, scale = views[name], views.get(f"{name}_scale")

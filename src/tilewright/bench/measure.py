@@ -1,6 +1,9 @@
 """Our kernel on one problem, beside its peers."""
 
-from tilewright.bench.case import Case
+from importlib.util import find_spec
+
+from tilewright.bench.case import EXPERT_OPS, GROUPED_OPS, Case
+from tilewright.bench.grouped import GroupedWorkload
 from tilewright.bench.interaction import InteractionWorkload
 from tilewright.bench.operands import Contender
 from tilewright.bench.results import Result, UnmeasuredError
@@ -14,15 +17,24 @@ _OUTCLASSED = 1.5  # a peer that takes this many times another's time is not wor
 
 
 def workload_type(case: Case) -> type[Workload]:
+    if case.op in EXPERT_OPS:
+        if not find_spec("torch"):
+            raise UnmeasuredError("skipped", "the experts layer needs torch")
+        from tilewright.bench.experts import ExpertsWorkload
+
+        return ExpertsWorkload
+    if case.op in GROUPED_OPS:
+        return GroupedWorkload
     return InteractionWorkload if case.is_interaction else WeightWorkload if case.weight_format else Workload
 
 
 def measure(case: Case, rig: Rig, options: Options | None = None, rounds: int = ROUNDS) -> Result:
     """Check our call on a problem, and race it against each peer that could be the fastest."""
-    options, kind = options or Options(), workload_type(case)
+    options = options or Options()
     with Result(case).attempt() as result:
-        try:
-            result.kernel = kind.plan(case, rig, options).choice
+        kind = workload_type(case)
+        try:  # a layer of experts is several kernels
+            result.kernel = None if case.op in EXPERT_OPS else kind.plan(case, rig, options).choice
         except ValueError as refusal:
             raise UnmeasuredError("skipped", str(refusal)) from refusal
         workload = kind(case, rig, options.math)

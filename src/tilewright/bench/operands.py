@@ -1,6 +1,6 @@
 """The arguments of one call, and what can be called on them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -40,6 +40,7 @@ class OperandSet:
     up: Any = None  # SwiGLU's second weight
     terms: Terms = Terms()
     memory: Mapping[str, Any] = field(default_factory=dict)  # the flat array that each was cut from
+    groups: Sequence["OperandSet"] = ()  # the products that a grouped one is made of
 
     def map(self, convert: Callable[[Any], Any]) -> "OperandSet":
         return replace(self, **{name: convert(each) for name in _ARRAYS if (each := getattr(self, name)) is not None})

@@ -47,6 +47,8 @@ def tune(case: Case, rig: Rig, options: Options | None = None, rounds: int = ROU
     """Try every contestant briefly, let the leaders challenge the model's pick, and store the winner."""
     options = options or Options()
     with Tuning(case).attempt() as found:
+        if case.is_routed:
+            raise UnmeasuredError("skipped", "tuning files do not hold grouped products")
         if not (kernels := contestants(case, rig, options)):
             raise UnmeasuredError("skipped", "no instance supports this problem")
         workload = workload_type(case)(case, rig, options.math)

@@ -1,7 +1,7 @@
 """`tilewright bench`."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 from typer import Option
@@ -51,13 +51,16 @@ def bench(
     suite: flags.Suite = None,
     group: flags.Groups = None,
     seed: flags.Seed = None,
+    hot: Annotated[
+        bool, Option("--hot", help="Give one group half of all rows, and one expert half of all tokens.")
+    ] = False,
     target: flags.Target = None,
     rounds: flags.Rounds = ROUNDS,
     json: flags.Json = False,
     save: flags.Save = None,
 ) -> None:
     """Check products, and time them beside cuBLAS, NumPy and torch."""
-    of_a_product = any((layout, lda, ldb, ldc, split_k, batch_invariant, group, math != "default"))
+    of_a_product = any((layout, lda, ldb, ldc, split_k, batch_invariant, group, hot, math != "default"))
     is_interaction = op.lower() == "interaction"
     with reading_the_call():
         check_destinations(save)
@@ -84,6 +87,8 @@ def bench(
         if all_instances and (case is None or instance is not None):
             raise ValueError("--all-instances takes one problem (-m, -n, -k), and no --instance")
         cases = flags.problems(case, suite, group, rig.target.device, seed)
+        if hot and not (cases := [replace(each, hot=True) for each in cases if each.is_routed]):
+            raise ValueError("--hot is for groups and experts: pass --suite llm, or --op grouped")
         if case is not None and (reason := rig.lacks(case.element)):
             raise ValueError(reason)
         if case is not None and not all_instances:

@@ -8,7 +8,7 @@ from typer import Option
 from tilewright.arrays.dtypes import FACTOR_TYPES, as_dtype
 from tilewright.arrays.view import Device
 from tilewright.bench import suites
-from tilewright.bench.case import BLOCK_FP8, WEIGHT_OPS, Case
+from tilewright.bench.case import BLOCK_FP8, GROUPED_GRADIENT, GROUPED_OPS, WEIGHT_OPS, Case
 from tilewright.bench.logs.call import LoggedCall
 from tilewright.planning.options import MATH_MODES, Options
 from tilewright.products.interaction import TYPES
@@ -20,7 +20,7 @@ def _count(name: str, text: str) -> Any:
     return Option(name, min=1, max=1 << 48, metavar="N", help=text, show_default=False)
 
 
-_OPS = f"matmul, or a product by a quantised weight: {', '.join(WEIGHT_OPS)}"
+_OPS = f"matmul; {' or '.join(GROUPED_OPS)}, of --batch groups; or a quantised weight's: {', '.join(WEIGHT_OPS)}"
 Op = Annotated[str, Option("--op", help=f"{_OPS}.")]
 OpOrInteraction = Annotated[str, Option("--op", help=f"{_OPS}; or interaction: DLRM's, of -m features of dim -k.")]
 M = Annotated[int | None, _count("-m", "Rows of the result.")]
@@ -60,17 +60,18 @@ class Task(NamedTuple):
     call: LoggedCall | None = None
 
     def __str__(self) -> str:
-        direction = self.case.op if self.case.is_interaction or self.case.weight_format else None
+        direction = self.case.op if self.case.is_interaction or self.case.weight_format or self.case.is_routed else None
         return " ".join(filter(None, (str(self.call or self.case), direction, self.options.instance)))
 
 
 def one_problem(op: str, dtype: str | None, layout: str | None, **sizes: int | None) -> Case | None:
     """The problem that the flags describe; None if none of them was given."""
     given: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
-    if (op := op.lower()) not in ("matmul", *WEIGHT_OPS):
-        raise ValueError(f"unknown --op '{op}': use matmul, one of {', '.join(WEIGHT_OPS)}, or in bench interaction")
+    if (op := op.lower()) not in (known := ("matmul", *GROUPED_OPS, *WEIGHT_OPS)):
+        raise ValueError(f"unknown --op '{op}': use one of {', '.join(known)}, or in bench interaction")
     if op != "matmul":
-        dtype, layout = dtype or ("e4m3" if op == BLOCK_FP8 else "bf16"), layout or "NT"
+        dtype = dtype or ("e4m3" if op == BLOCK_FP8 else "bf16")
+        layout = layout or ("TN" if op == GROUPED_GRADIENT else "NT")
     if not given and dtype is None and layout is None:
         return None
     if not given.keys() >= {"m", "n", "k"}:

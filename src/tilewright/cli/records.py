@@ -56,7 +56,7 @@ def machine(rig: Rig) -> dict[str, str]:
 def result(row: Result, call: LoggedCall | None = None) -> dict[str, Any]:
     """A logged problem is given as it was logged, and not as the row-major case that repeats it."""
     case = row.case
-    words = (call, call.extras) if call else (case, case.op * (case.op != "matmul"))
+    words = (call, call.extras) if call else (case, case.op * (case.op != "matmul") + " hot" * case.hot)
     return {
         "problem": " ".join(map(str, words)).strip(),
         **(call.record() if call else asdict(case)),

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from rich.text import Text
 
 from tilewright.bench.budgets.reading import Reading
-from tilewright.bench.case import WEIGHT_OPS
+from tilewright.bench.case import EXPERT_OPS, GROUPED_OPS, WEIGHT_OPS
 from tilewright.bench.logs.reading import LogEntry
 from tilewright.cli.figures import counted, duration, figure, standing
 from tilewright.cli.saved import ALL_INSTANCES, INTERACTION, Row, SavedRun, Total
@@ -54,8 +54,9 @@ def _excuse(row: Row) -> Text:
 
 
 def _named(row: Row) -> list[str]:
-    """An interaction has a direction where a product has a layout, and a quantised weight has its scheme."""
-    return [*row.words[:2], row.words[3 if row.verdict or row.words[3] in WEIGHT_OPS else 2]]
+    """An interaction has a direction where a product has a layout, and weights and groups have their op."""
+    has_op = row.words[3].partition(" ")[0] in (*WEIGHT_OPS, *GROUPED_OPS, *EXPERT_OPS)
+    return [*row.words[:2], row.words[3 if row.verdict or has_op else 2]]
 
 
 def _unmeasured(row: Row) -> Line:

@@ -15,7 +15,7 @@ from tilewright.bench.suites import drawn
 def _full(kind: str) -> list[Case]:
     """The table's columns are a case's fields."""
     rows: Any = csv.DictReader((files(__name__) / f"suite_{kind}.csv").read_text().splitlines())
-    return [Case(**row | {size: int(row[size]) for size in ("m", "n", "k", "batch")}) for row in rows]
+    return [Case(**row | {size: int(row.get(size) or 1) for size in ("m", "n", "k", "batch", "top")}) for row in rows]
 
 
 def _llm(kind: str) -> list[Case]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import gcd, prod
 from random import Random
 
-from tilewright.bench.case import BLOCK_FP8, Case
+from tilewright.bench.case import BLOCK_FP8, EXPERT_SCHEMES, Case
 from tilewright.integers import round_up
 
 _SPREAD = 1.5  # a size moves by up to this factor, either way
@@ -32,10 +32,20 @@ def _with_weight_like(case: Case, dice: Random) -> Case:
     return replace(case, m=m, n=n, k=k, origin="drawn")
 
 
+def _routed_like(case: Case, dice: Random) -> Case:
+    """Any number of rows and of groups, by weights of whole blocks."""
+    m, batch = (max(round(size * _SPREAD ** dice.uniform(-1, 1)), 1) for size in (case.m, case.batch))
+    block = scheme.block[1] if (scheme := EXPERT_SCHEMES.get(case.op)) else 1
+    n, k = (round_up(_near(size, dice), block) for size in (case.n, case.k))
+    return replace(case, m=m, n=n, k=k, batch=batch, origin="drawn")
+
+
 def like(case: Case, dice: Random) -> Case:
     """Equal sides of an interaction stay equal, and a batch keeps about its bytes."""
     if case.weight_format:
         return _with_weight_like(case, dice)
+    if case.is_routed:
+        return _routed_like(case, dice)
     m, n, k = sizes = [_near(size, dice) for size in (case.m, case.n, case.k)]
     n = m if case.op in ("forward", "backward") else n
     growth = (prod(sizes) / (case.m * case.n * case.k)) ** (2 / 3)
