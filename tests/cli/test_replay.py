@@ -47,6 +47,18 @@ def test_the_list_has_each_problem_as_logged():
     assert "Skipped 1 line " in result.stderr
 
 
+def test_a_grouped_line_is_one_problem_with_all_its_groups(tmp_path):
+    groups = (f"-m 40 -n {n} -k 96 --lda 40 --ldb 96 --ldc 48 --ldd 48 --stride_a 0" for n in (24, 0, 30))
+    line = f"hipblaslt-bench --api_method cpp --grouped_gemm {' '.join(groups)} -r s --beta 0.000000\n"
+    (row,) = run_json(f"replay {ON_CPU} --block 1 --save {tmp_path}/run.csv", stdin=2 * line)["results"]
+    assert (row["status"], row["count"], [each["n"] for each in row["groups"]]) == ("ok", 2, [24, 0, 30])
+    assert row["problem"].startswith("40x0..30x96 f32 NN groups=3")
+    assert row["tflops"] * 1e12 * row["seconds"] == pytest.approx(2 * 40 * 54 * 96)
+    assert "op is 'grouped_gemm'" in run(f"replay {tmp_path}/run.csv --list", 1).stderr
+    record = "- { function: matmul, M: 8, N: 8, K: 8, transA: N, transB: N, grouped_gemm: true }"
+    assert "only on a command line" in run("replay --list", 1, stdin=record).stderr
+
+
 def test_problems_are_ranked_by_time_saved_and_summed_for_each_file(tmp_path):
     (one := tmp_path / "one.log").write_text(f"1000 {SMALL}{OTHER}{HUGE}")
     (two := tmp_path / "two.csv").write_text("transA,M,N,K,function,count\nN,40,30,96,gemm,7\n")

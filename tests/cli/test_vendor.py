@@ -7,8 +7,10 @@ import pytest
 
 from tilewright import blas, check
 from tilewright.arrays import dtypes
+from tilewright.bench import grouped
 from tilewright.bench.case import Storage
 from tilewright.bench.vendor import fills, jobs
+from tilewright.bench.workload import Workload
 
 from commands import run
 
@@ -67,7 +69,7 @@ def test_each_function_prints_rocblas_s_columns(function, columns, target):
 
 def test_us_is_the_mean_of_the_hot_calls_which_rotate_through_the_copies(monkeypatch):
     seen = []
-    monkeypatch.setattr(jobs.Workload, "judge", lambda self, x: None)
+    monkeypatch.setattr(Workload, "judge", lambda self, x: None)
     monkeypatch.setattr(blas, "gemm_strided_batched_ex", lambda *arguments: seen.append(arguments[7].ctypes.data))
     monkeypatch.setattr(jobs, "time", SimpleNamespace(perf_counter=lambda: 3e-6 * len(seen)))
     (row,) = rows(f"{ROCBLAS} -f gemm -r c --alphai 2 -k 0 -i 7 -j 4 --flush_batch_count 3 -z")
@@ -139,6 +141,25 @@ def test_hipblaslt_bench_prints_its_columns(target):
     assert float(row["hipblaslt-Gflops"]) * 1e9 * seconds == pytest.approx(960 * (2 * 96 + 9), rel=1e-4)
     assert float(row["hipblaslt-GB/s"]) * 2**30 * seconds == pytest.approx(2 * (3840 + 2304 + 960 + 40), rel=1e-4)
     assert (row["activation_type"], row["atol"]) == ("gelu", "1e-05")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_hipblaslt_bench_runs_groups_with_their_own_sizes(target):
+    sizes = "-m 8 -m 40 -n 24 -n 0 -n 16 -k 96 --ldc 48 --ldd 48"  # the shorter list of m gives its last to all
+    epilogue = "--transA T --bias_vector --activation_type gelu --beta 1 --c_equal_d"
+    names, row = run(f"hipblaslt-bench --grouped_gemm {sizes} {epilogue} --target {target} -v").stdout.split()[-2:]
+    assert row.startswith("T,N,3,1,(40,40,40),(24,0,16),(96,96,96),1,(96,96,96),(3840,3840,3840),1,")
+    last = dict(zip(names.split(",")[-8:], map(float, row.split(",")[-8:]), strict=True))
+    assert last["hipblaslt-Gflops"] * 1e3 * last["us"] == pytest.approx(40 * 40 * (2 * 96 + 9), rel=1e-4)
+    assert last["norm_error"] < 1e-3
+
+
+def test_a_fault_in_any_group_fails_and_groups_past_the_tools_limit_are_named(monkeypatch):
+    line = f"hipblaslt-bench --grouped_gemm -r s -m 40 -k 96 --target cpu --iters 0 {'-n 24 ' * 33}"
+    assert "only the first 32 of the 33 groups" in run(line).stderr
+    whole = grouped.grouped_matmul
+    monkeypatch.setattr(grouped, "grouped_matmul", lambda a, b, out: whole(a[:-1], b[:-1], out=out[:-1]))
+    assert "Error: 40x24x96 f32 NN: " in run(line, 1).stderr
 
 
 def test_yaml_runs_each_record_with_its_own_defaults():

@@ -11,10 +11,11 @@ from tilewright.arrays.dtypes import i32
 from tilewright.arrays.view import CPU
 from tilewright.bench import memory
 from tilewright.bench.case import GROUPED
+from tilewright.bench.logs.call import LoggedCase
 from tilewright.bench.operands import Call, Contender, OperandSet
 from tilewright.bench.ours import forced_options
 from tilewright.bench.peers import on_tensors
-from tilewright.bench.workload import Fill, Workload
+from tilewright.bench.workload import Fill, Workload, plan_for
 from tilewright.planning.options import Options
 from tilewright.products.grouped import grouped_matmul
 
@@ -62,3 +63,38 @@ class GroupedWorkload(Workload):
     def judge(self, x: OperandSet) -> None:
         for group in x.groups:
             super().judge(group)
+
+
+class ListWorkload(Workload):
+    """A logged call whose groups each have their own sizes and arrays."""
+
+    case: LoggedCase
+
+    def allocate(self, count: int | None, fill: Fill) -> list[OperandSet]:
+        count = count or self.rig.set_count(self.case.traffic)
+        for each in self.case.groups:
+            plan_for(each, self.rig, Options(self.math))  # which refuses sizes that no memory holds
+        self.parts = [Workload(each, self.rig, self.math, count, fill) for each in self.case.groups]
+        return [replace(groups[0], groups=groups) for groups in zip(*(each.sets for each in self.parts), strict=True)]
+
+    def ours(self, options: Options) -> Contender:
+        forced = forced_options(self.rig, options)
+
+        def contender(x: OperandSet) -> Call:
+            a, b = zip(*(each.factors() for each in x.groups), strict=True)
+            terms = [each.epilogue(each.addend) for each in x.groups]
+            lists: dict[str, Any] = {name: [each[name] for each in terms] for name in terms[0].keys() & {"c", "bias"}}
+            return partial(grouped_matmul, a, b, out=[each.out for each in x.groups], **terms[0] | lists, **forced)
+
+        return contender
+
+    def offered_peers(self) -> dict[str, Contender]:
+        return {f"{name} loop": looped(each) for name, each in super().offered_peers().items()}
+
+    def poison(self) -> None:
+        for part in self.parts:
+            part.poison()
+
+    def judge(self, x: OperandSet) -> None:
+        for part, group in zip(self.parts, x.groups, strict=True):
+            part.judge(group)

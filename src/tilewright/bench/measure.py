@@ -3,8 +3,9 @@
 from importlib.util import find_spec
 
 from tilewright.bench.case import EXPERT_OPS, GROUPED_OPS, Case
-from tilewright.bench.grouped import GroupedWorkload
+from tilewright.bench.grouped import GroupedWorkload, ListWorkload
 from tilewright.bench.interaction import InteractionWorkload
+from tilewright.bench.logs.call import LoggedCase
 from tilewright.bench.operands import Contender
 from tilewright.bench.results import Result, UnmeasuredError
 from tilewright.bench.rig import Rig
@@ -25,6 +26,8 @@ def workload_type(case: Case) -> type[Workload]:
         return ExpertsWorkload
     if case.op in GROUPED_OPS:
         return GroupedWorkload
+    if isinstance(case, LoggedCase) and case.groups:
+        return ListWorkload
     return InteractionWorkload if case.is_interaction else WeightWorkload if case.weight_format else Workload
 
 

@@ -115,12 +115,15 @@ class Workload:
 
     def compute(self, contender: Contender) -> OperandSet:
         """One call, into a result that is poisoned wherever the call must not read it."""
+        self.poison()
+        contender(self.sets[0])()
+        return self.sets[0]
+
+    def poison(self) -> None:
         x = self.sets[0]
         memory.as_bytes(x.memory["out"])[...] = memory.POISON
         if x.terms.in_place:
             x.out[...] = x.c
-        contender(x)()
-        return x
 
     def judge(self, x: OperandSet) -> None:
         """Raises unless what `compute` gave is right. It may spoil the result."""

@@ -46,7 +46,7 @@ def tune(
     with reading_the_call():
         rig = open_rig(target)
         if log:
-            calls = [each.call for each in log.heaviest_first()]
+            calls = dict.fromkeys(call for each in log.heaviest_first() for call in each.call.products)
             jobs = [Task(call.case(), replace(options, math=call.math), call) for call in calls]
         else:
             jobs = [Task(each, options) for each in flags.problems(case, suite, group, rig.target.device)]

@@ -99,13 +99,14 @@ def _options(job: Job, rig: Rig) -> Options:
     """Refuses what the planner would. AMD's solution_index changes no arithmetic, so it only gets a note."""
     options, index = Options(job.call.math, job.split_k), job.flags.integer("solution_index", 0)
     try:
-        plan = plan_for(job.case, rig, options)
-        _ = plan.choice
+        plans = [plan_for(case, rig, options) for case in job.cases]
+        _ = [plan.choice for plan in plans]
     except UnmeasuredError:
         return options  # `_run` says why
     if index <= 0 or (job.call.function != "matmul" and job.flags.size("algo", 0) != 1):
         return options
-    instance = {index_of(each.name): each.name for each in plan.candidates if each.supported}.get(index)
+    names = set.intersection(*({each.name for each in plan.candidates if each.supported} for plan in plans))
+    instance = {index_of(name): name for name in names}.get(index)
     if instance is None:
         typer.echo(f"--solution_index {index} is none of Tilewright's for {job.call}, so the model chooses.", err=True)
     return Options(job.call.math, job.split_k, instance=instance)
@@ -115,7 +116,9 @@ def _run(job: Job, rig: Rig, options: Options) -> str | None:
     """Prints what the tool would, and returns what went wrong."""
     for name, value in job.raised:
         print(f"{job.name} INFO: {name} < min_{name}, set {name} = {value}")
-    if 0 in (job.call.m, job.call.n, job.call.batch):
+    for text in job.remarks:
+        typer.echo(text, err=True)
+    if 0 in (job.case.m, job.case.n, job.case.batch):
         return None  # a quick return, for which the tools print nothing
     try:
         plan_for(job.case, rig, options)

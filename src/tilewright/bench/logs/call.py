@@ -1,6 +1,6 @@
 """One product in the vendors' terms, and the case that repeats it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import isnan, trunc
 from typing import Any, NamedTuple
@@ -49,13 +49,21 @@ class LoggedCall(NamedTuple):
     scale_b: str = ""
     order: str = "column"  # or "row", from a table of shapes
     notes: str = ""  # what was logged but is not repeated
+    groups: tuple["LoggedCall", ...] = ()  # all those of a grouped call, whose other fields are then the first one's
 
     def __str__(self) -> str:
         return f"{self.shape} {self.types} {self.trans_a}{self.trans_b}"
 
     @property
     def shape(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}" + (f"*{self.batch}" if self.batch != 1 else "")
+        """With the range of each size that differs among groups."""
+        sizes = zip(*(each[:3] for each in self.products), strict=True)
+        ranges = ("..".join(map(str, dict.fromkeys((min(each), max(each))))) for each in sizes)
+        return "x".join(ranges) + (f"*{self.batch}" if self.batch != 1 else "")
+
+    @property
+    def products(self) -> tuple["LoggedCall", ...]:
+        return self.groups or (self,)
 
     @property
     def types(self) -> str:
@@ -64,7 +72,7 @@ class LoggedCall(NamedTuple):
 
     @property
     def work(self) -> int:
-        return self.batch * self.m * self.n * self.k
+        return sum(x.batch * x.m * x.n * x.k for x in self.products)
 
     @property
     def extras(self) -> str:
@@ -75,6 +83,7 @@ class LoggedCall(NamedTuple):
             if name[-1] != "d" or given != getattr(self, name[:-1] + "c")
         ]
         words = [
+            (f"groups={len(self.groups)}", self.groups),
             (f"alpha={self.alpha:g}", self.alpha != 1),
             (f"beta={self.beta:g}", self.beta != 0),
             ("bias", self.bias),
@@ -110,7 +119,9 @@ class LoggedCall(NamedTuple):
     def record(self) -> dict[str, Any]:
         """For JSON, which has no complex numbers."""
         parts = {"alpha": self.alpha.real, "alphai": self.alpha.imag, "beta": self.beta.real, "betai": self.beta.imag}
-        return self._asdict() | parts
+        record = self._asdict() | parts | {"groups": [each.record() for each in self.groups]}
+        # A table of shapes has no place for groups, and refuses this op rather than run the first alone.
+        return record | ({"op": "grouped_gemm"} if self.groups else {})
 
     def by_rows(self) -> "LoggedCall":
         """The same memory read row by row holds Dᵀ = op(B)ᵀ @ op(A)ᵀ."""
@@ -122,6 +133,8 @@ class LoggedCall(NamedTuple):
 
     def case(self, *, in_place: bool = True) -> "LoggedCase":
         """No log says whether C is D. Where it may be, `in_place` spares the peers a copy."""
+        if groups := tuple(each.case(in_place=in_place) for each in self.groups if each.m * each.n):
+            return replace(max(groups, key=lambda each: each.flops), groups=groups)
         x = self.by_rows()
         layout = (x.trans_a + x.trans_b).replace("C", "T")
         is_plain = (x.alpha, x.beta, x.batch, x.scale_a, x.scale_b) == (1, 0, 1, "", "")
@@ -138,6 +151,15 @@ class LoggedCase(Case):
 
     call: LoggedCall  # by rows
     in_place: bool
+    groups: tuple["LoggedCase", ...] = ()  # those with a result. The other fields are then the largest one's.
+
+    @property
+    def flops(self) -> int:
+        return sum(each.flops for each in self.groups) if self.groups else super().flops
+
+    @property
+    def traffic(self) -> int:
+        return sum(each.traffic for each in self.groups) if self.groups else super().traffic
 
     @property
     def result(self) -> DType:

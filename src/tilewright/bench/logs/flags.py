@@ -55,6 +55,10 @@ def _real(text: str) -> float | None:
 class Flags(dict[str, str]):
     """By lower-case name. A value is only looked at when it is asked for, so one that does not matter may be odd."""
 
+    def every(self, name: str) -> list[str]:
+        """The values of an option that may have been repeated."""
+        return [*self.get(f"{name} before", "").split("\0")[:-1], self[name]]
+
     def refusal(self, name: str, wanted: str) -> UnreadableError:
         hint = " (shell variables are not expanded)" * ("$" in self[name])
         return UnreadableError(f"{name} is {quoted(self[name])}, but must be {wanted}{hint}")
@@ -128,6 +132,8 @@ class Syntax:
             if must and at == end:
                 raise UnreadableError(f"{word} needs a value")
             if must or (may and at < end and not words[at].startswith("-")):
+                if name in flags:
+                    flags[f"{name} before"] = flags.get(f"{name} before", "") + flags[name] + "\0"
                 flags[name], at = words[at], at + 1
             else:
                 flags[name] = "1"

@@ -1,6 +1,7 @@
 """What hipblaslt-bench makes of its options."""
 
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 from math import inf
 
@@ -12,7 +13,7 @@ from tilewright.formats.format import SCALE_TYPES
 from tilewright.products.bench_lines import COMPUTE_TYPE_OF_MODE
 
 _REFUSED_SWITCHES = """
-    --scaleAlpha_vector --amaxScaleA --amaxScaleB --amaxD --use_e --gradient --grouped_gemm --swizzleA --swizzleB
+    --scaleAlpha_vector --amaxScaleA --amaxScaleB --amaxD --use_e --gradient --swizzleA --swizzleB
 """
 _REFUSED_OPTIONS = "--compute_input_typeA --compute_input_typeB --batch_mode --bias_stride"
 SYNTAX = Syntax(
@@ -21,7 +22,7 @@ SYNTAX = Syntax(
         --scaleD? --aux_type --api_method --algo_method --requested_solution --splitk --wgm --rotating
         --skip_slow_solution_ratio""",
     switches=f"""{rocblas.SHARED_SWITCHES} {_REFUSED_SWITCHES} --verify=-v=--norm_check --bias_vector --c_equal_d
-        --use_user_args --use_gpu_timer --flush --print_kernel_info --dump_matrix""",
+        --grouped_gemm --use_user_args --use_gpu_timer --flush --print_kernel_info --dump_matrix""",
     refused=f"{_REFUSED_SWITCHES} {_REFUSED_OPTIONS} --scaleC --scaleD",
 )
 
@@ -34,10 +35,14 @@ _BLOCK = re.compile(rf"(-1|[1-9]\d{{0,8}})x(-1|[1-9]\d{{0,8}}):({_SCALE_TYPES})"
 _BIAS_LENGTHS = {"a": "m", "d": "m", "b": "n"}
 _MODES = {name: mode for mode, name in COMPUTE_TYPE_OF_MODE.items()} | {"x": "tf32"}
 _SIZE = 128
+OF_EACH_GROUP = ("m", "n", "k", *(f"{x}{name}" for x in ("ld", "stride_") for name in "abcde"))
 
 
 def call_of(flags: Flags, *, logged: bool, order: str = "column") -> LoggedCall:
     """With the tool's defaults. As it does, this raises leading dimensions and strides that are too small."""
+    if flags.switch("grouped_gemm"):
+        groups = tuple(call_of(each, logged=logged, order=order) for each in _of_each_group(flags))
+        return groups[0]._replace(groups=groups)
     SYNTAX.refuse_unsupported(flags)
     flags.choice("function", {"matmul": None}, None)
     precision = flags.type_name("precision", "f16_r")
@@ -63,8 +68,17 @@ def call_of(flags: Flags, *, logged: bool, order: str = "column") -> LoggedCall:
     fields = (m, n, k, batch, trans_a, trans_b, *leading, *strides, a, b, c, d, compute, *scalars)
     epilogue = bias, bias and bias_type, _activation(flags), _scale(flags, "A", a), _scale(flags, "B", b)
     notes = " ".join(f"{name}=conjugated" for name in conjugated)
-    call = LoggedCall._make((*fields, "matmul", math, *epilogue, order, notes))
+    call = LoggedCall._make((*fields, "matmul", math, *epilogue, order, notes, ()))
     return settled(call) if logged else call
+
+
+def _of_each_group(flags: Flags) -> Iterator[Flags]:
+    """There are as many as the most repeated option has values. One with fewer gives its last to every group."""
+    lists = {name: flags.every(name) for name in OF_EACH_GROUP if name in flags}
+    count = max(map(len, lists.values()), default=1)
+    for number in range(count):
+        own = {name: values[number] for name, values in lists.items() if len(values) == count}
+        yield Flags(flags | own, grouped_gemm="0")
 
 
 def _type_of_addend(flags: Flags, name: str, default: str, d: str) -> str:

@@ -44,6 +44,8 @@ def settings(pairs: dict[str, str], syntax: Syntax) -> Iterator[Flags]:
                 choices[name] = _values(value)
         elif value not in OFF:  # new releases add keys, which are harmless while they are off
             raise UnreadableError(f"unknown key {quoted(key)}")
+    if flags.get("grouped_gemm", "") not in OFF:  # here a list means several problems, and not a size for each group
+        raise UnreadableError("grouped_gemm is supported only on a command line")
     if syntax is rocblas.SYNTAX and not flags.keys() >= {"transa", "transb"}:
         raise UnreadableError("transA and transB must both be given")
     _limit(prod(map(len, choices.values())))

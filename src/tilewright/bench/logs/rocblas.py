@@ -93,7 +93,7 @@ def call_of(flags: Flags, *, tight: bool, logged: bool, raised: list[tuple[str, 
     math = flags.choice("math_mode", _MATH_MODES, "default") if a == "f32_r" else "default"
     fields = (m, n, k, batch, trans_a, trans_b, *leading, *strides, a, b, c, d, compute, *scalars)
     notes = unsupported and f"flags={unsupported}"
-    call = LoggedCall._make((*fields, FUNCTIONS[form + ex], math, *_NO_EPILOGUE, "column", notes))
+    call = LoggedCall._make((*fields, FUNCTIONS[form + ex], math, *_NO_EPILOGUE, "column", notes, ()))
     return settled(call) if logged else call
 
 
