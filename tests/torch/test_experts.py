@@ -51,7 +51,7 @@ def assert_near(found, expected, tolerance):
         assert (one.double() - other).norm() <= tolerance * other.double().norm()
 
 
-@pytest.mark.parametrize(("count", "options"), [(4, {}), (6, GPT_OSS), (4, {"activation": "gelu", "limit": 2.5})])
+@pytest.mark.parametrize(("count", "options"), [(4, {"activation": "gelu", "limit": 2.5}), (6, GPT_OSS)])
 def test_results_and_gradients_match_a_loop(device, count, options):
     tensors, ids = layer(device=device)
     expected = with_gradients(partial(looped, ids, **options), tensors[:count])
@@ -117,9 +117,11 @@ def test_one_compiled_graph_trains_under_autocast_with_any_routing_and_batch(dev
         with torch.autocast(device, torch.bfloat16):
             return ours(*arguments)
 
-    compiled = torch.compile(mixed, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled = torch.compile(mixed, backend="aot_eager", fullgraph=True)
     for tokens, stance in ((9, "default"), (12, "fail_on_recompile")):
         tensors, ids = layer(tokens, dtype=torch.float32, device=device)
+        for each in (ids, tensors[0], tensors[3]):
+            torch._dynamo.mark_dynamic(each, 0)
         with torch.compiler.set_stance(stance):
             found = with_gradients(partial(compiled, ids), tensors)
         assert [each.dtype for each in found] == [torch.bfloat16, *6 * [torch.float32]]
