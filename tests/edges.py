@@ -216,6 +216,63 @@ def weights(memory, cases, targets):
             np.testing.assert_array_equal(result, widened(x) @ values.T)
 
 
+class Cut(NamedTuple):
+    """A grouped product: M or K is cut by a `table`, of which the kernel is to make these `sizes`."""
+
+    kind: Kind
+    shape: Shape
+    axis: str
+    table: dict[str, Any]
+    sizes: list[int]
+
+
+def multiply_groups(memory, cut, names):
+    """With the first of the instances that suits. Returns its name, or None."""
+    (m, n, _), count, ends = cut.shape.sizes, len(cut.sizes), np.cumsum(cut.sizes)
+    a = operands(cut.kind, cut.shape)[0]
+    b = operands(cut.kind, cut.shape._replace(batch=(count,) * (cut.axis == "M")))[1]
+    left, right = widened(a), values_of(b) if isinstance(b, tw.Quantized) else widened(b)
+    expected = np.zeros((m, n) if cut.axis == "M" else (count, m, n))
+    for number, own in enumerate(map(slice, ends - cut.sizes, ends)):
+        if cut.axis == "M":
+            expected[own] = left[own] @ right[number]
+        else:
+            expected[number] = left[:, own] @ right[own]
+    out_type = f16 if cut.kind.dtype is f16 else f32
+    for name in names:
+        for _ in memory.sides():
+            arrays = {"a": a, "b": b, "out": poisoned(expected.shape, out_type), **cut.table}
+            given = {slot: memory.put(x) for slot, x in arrays.items()} | {"split_k": cut.shape.split_k}
+            print(memory.target, name, cut[:3], flush=True)
+            try:
+                result = memory.get(tw.grouped_matmul(**given, instance=name, target=memory.target))
+            except ValueError:
+                break
+            np.testing.assert_array_equal(widened(result), widened(expected.astype(out_type)))
+        else:
+            return name
+    return None
+
+
+# The last group ends with the arrays, except in one case. The first has more tiles than workgroups, in slices of K.
+_SIZES, _MANY = [5, 0, 31, 1], [*np.random.default_rng(0).integers(0, 4, 1000)]
+CPU_CUTS = {
+    "dots_2x4": Cut(Kind(f16, "NT"), Shape((sum(_MANY), 7, 67), (), 2), "M", {"ends": np.cumsum(_MANY)}, _MANY),
+    "streamed_2x4v": Cut(Kind(f32, "NN"), Shape((40, 70, 19)), "M", {"sizes": np.int32(_SIZES)}, _SIZES),
+    "packed_3x2v": Cut(Kind(f32, "NT"), Shape((37, 331, 601)), "M", {"sizes": np.int64(_SIZES)}, _SIZES),
+    "packed_8x1v": Cut(Kind(bf16, "TN"), Shape((13, 33, 37)), "K", {"ends": np.int32([5, 5, 36, 37])}, _SIZES),
+}
+# Only a GPU takes tables that are negative, falling or too large. Lines are 16-byte aligned, but for the last case's.
+_NEGATIVE = {"sizes": np.int32([9, -4, 2**31 - 1, 3])}, [9, 0, 141, 0]
+_FALLING = {"ends": np.int64([-7, 131, 5, 2**32 + 140])}, [0, 131, 0, 19]
+GPU_CUTS = [
+    Cut(Kind(f16, "NT"), Shape((150, 136, 72)), "M", *_NEGATIVE),
+    Cut(Kind(f16, "TN"), Shape((72, 136, 150)), "K", *_FALLING),
+    Cut(Kind("mxfp4", "NT"), Shape((150, 72, 256)), "M", *_FALLING),
+    Cut(Kind(f16, "NN"), Shape((150, 69, 75)), "M", {"sizes": np.int64([-(2**63), 3, 0, 70])}, [0, 3, 0, 70]),
+]
+
+
 _RAGGED, _ODD = Shape((136, 200, 72), (2,)), Shape((131, 197, 75))
 _DEEP, _ODD_DEEP = Shape((24, 72, 1400), (), 4), Shape((23, 69, 1403), (2,), 22)
 GPU_CASES = [
@@ -244,6 +301,15 @@ def products_on_a_gpu(memory, family):
     for _ in {variant_of(each.name) for each in own} - set(used):
         if name := multiply(memory, family, *GPU_CASES[0], used):
             used.update((name, variant_of(name)))
+
+
+def groups_on_a_gpu(memory, family):
+    """The family's instances take turns, in the order of their names."""
+    own = [each for each in instances_for(running_target(memory.target).chip) if type(each).__name__ == family]
+    if names := sorted(each.name for each in own if each.takes_groups):
+        starts = (turn * len(names) // len(GPU_CUTS) for turn in range(len(GPU_CUTS)))
+        ran = [multiply_groups(memory, cut, names[at:] + names[:at]) for cut, at in zip(GPU_CUTS, starts, strict=True)]
+        assert any(ran), f"no grouped case suits the family {family}: add one"
 
 
 def graphs(memory):
@@ -314,6 +380,8 @@ def on_the_cpu(*, everything):
         weights(memory, [(name, *case[1:]) for name in SCHEMES if name != "nf4" for case in WEIGHTS], [target])
     weights(memory, WEIGHTS, targets[:2])
     for memory.target in targets if everything else ["cpu"]:
+        for name, cut in CPU_CUTS.items():
+            assert multiply_groups(memory, cut, [name]), name
         graphs(memory)
         quantizing(memory, QUANTIZING if everything else QUANTIZING[1:2])
         interactions(memory, INTERACTIONS if everything else INTERACTIONS[:1])
@@ -329,6 +397,7 @@ def on_a_gpu(memory, parts):
             interactions(memory, INTERACTIONS)
         else:
             products_on_a_gpu(memory, part)
+            groups_on_a_gpu(memory, part)
 
 
 if __name__ == "__main__":

@@ -64,12 +64,18 @@ class Dots(Skinny):
         seconds, problem = self.seconds(problem.evened, chip, splits), self.oriented(problem)
         blocking = Blocking(self.mr, self.vectors, SKINNY_ROWS, 256, edge_cost=(4, 8))
         kernel = KernelSpec(dots_gemm, (problem.form.unaligned, self, chip))
-        return schedule_tiles(kernel, problem, blocking, splits, seconds, kc=self._kc(problem, chip))
+        return schedule_tiles(kernel, problem, blocking, splits, seconds, kc=self._kc(problem.evened, chip))
 
 
 def dots_gemm(k: Builder, form: Form, instance: Dots, chip: Cpu) -> None:
     """Each sum builds up in a vector of its own, whose elements are added at the end of a block of K."""
-    arithmetic, tile = instance.arithmetic(form, chip), MacroTile.of(k, form)
+    for tile in MacroTile.each(k, form):
+        _multiply(tile, instance, chip)
+
+
+def _multiply(tile: MacroTile, instance: Dots, chip: Cpu) -> None:
+    k, form = tile.row.k, tile.operands.form
+    arithmetic = instance.arithmetic(form, chip)
     mr, nr, words = instance.mr, instance.vectors, arithmetic.right
     epilogue = BufferedEpilogue(tile, words.lanes)
     decoder, kc = decoder_for(form.b, arithmetic.sums, chip), _PANEL_BYTES // words.value.size

@@ -12,7 +12,7 @@ from tilewright.kernels.groups import most_tiles
 from tilewright.kernels.instance import Instance
 from tilewright.kernels.operands import gemm_arguments
 from tilewright.kernels.splitting import with_partials
-from tilewright.problem import Form, Gemm
+from tilewright.problem import Form, Gemm, M, N
 from tilewright.targets.chips import Cpu
 from tilewright.targets.host.pool import threads_for
 from tilewright.targets.launch import KernelSpec, Launch, Schedule
@@ -20,6 +20,8 @@ from tilewright.targets.launch import KernelSpec, Launch, Schedule
 CLOCK = 3e9  # the model counts cycles; only their ratios matter
 BYTES_A_CYCLE = 7  # that one core draws from beyond its own caches
 SKINNY_ROWS = 96
+_TABLE_STEPS = 1 << 15  # that all workgroups together may take through a table of groups, at about 5 ns each
+_WORKGROUPS_A_THREAD = 8  # but there are never fewer, so that threads finish together
 
 
 @dataclass(frozen=True)
@@ -63,14 +65,26 @@ class Skinny(Blocked):
 def schedule_tiles(
     kernel: KernelSpec, problem: Gemm, blocking: Blocking, splits: int, seconds: float, **own: int
 ) -> Schedule:
-    """For a kernel that is made of `MacroTile.of` and a `BufferedEpilogue`, and takes its `own` arguments."""
+    """For a kernel that is made of `MacroTile.each` and a `BufferedEpilogue`, and takes its `own` arguments."""
     form, splits = problem.form, max(min(splits, ceil_div(problem.k, SLICE_GRAIN)), 1)
     threads = threads_for(seconds)
     like = problem.evened
-    m, n = (min(size * (2 if problem.groups else 1), most) for size, most in ((like.m, problem.m), (like.n, problem.n)))
-    mc, nc = blocking.best(m, n, like.batch * splits, threads, partial(widest_buffer, form))
+    m, n, shares = problem.m, problem.n, threads
+    if problem.groups:
+        # A tile reads its group's matrix anew, so it is as long as the threads' balance allows. Uneven tiles take
+        # several for each thread to even out.
+        shares = 1 if threads == 1 else 4 * threads
+        if problem.groups.axis == M:
+            m = min(max(2 * like.m, m // (2 * shares)), m)
+        elif problem.groups.axis == N:
+            n = min(2 * like.n, n)
+    mc, nc = blocking.best(m, n, like.batch * splits, shares, partial(widest_buffer, form))
     tiles = most_tiles(problem, (mc, nc)) if problem.groups else problem.batch * ceil_div(m, mc) * ceil_div(n, nc)
     pitch = buffer_pitch(form, nc)
     arguments = {**gemm_arguments(problem), "mc": mc, "nc": nc, "pitch": pitch, "splits": splits, **own}
-    launch = Launch(kernel, tiles * splits, arguments, seconds=seconds)
+    workgroups = tiles * splits
+    if problem.groups:
+        arguments["turns"] = workgroups
+        workgroups = min(workgroups, max(_TABLE_STEPS // problem.batch, _WORKGROUPS_A_THREAD * threads))
+    launch = Launch(kernel, workgroups, arguments, seconds=seconds)
     return with_partials(launch, form.accumulator, tiles * splits * mc * pitch * (splits > 1), tiles)

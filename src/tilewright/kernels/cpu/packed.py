@@ -11,17 +11,19 @@ from tilewright.kernels.cpu.epilogue import BufferedEpilogue
 from tilewright.kernels.cpu.family import CLOCK, Blocked, schedule_tiles
 from tilewright.kernels.cpu.loaders import BlockLoaderB, PanelLoaderA, loader_for_a
 from tilewright.kernels.cpu.microkernel import RegisterTile
-from tilewright.kernels.cpu.runs import prefetch_run, short_run_cycles, unrolled
+from tilewright.kernels.cpu.runs import CACHE_LINE, prefetch_run, short_run_cycles, unrolled
 from tilewright.kernels.cpu.scheduler import Blocking, MacroTile
 from tilewright.kernels.cpu.underflow import would_flush
 from tilewright.kernels.tensor import Tensor
-from tilewright.problem import Form, Gemm
+from tilewright.problem import Form, Gemm, M
 from tilewright.targets.chips import Cpu
 from tilewright.targets.launch import KernelSpec, Schedule
 
 _KC_BYTES = 2048  # a micro-panel of a then fills under half of the first-level cache
 _MAX_NC = 4096
 _DEEP_BYTES = 256  # of k; with less, the panels stay near the core, and fetching them ahead only costs time
+_COLD_ROWS = 256  # with more in a group, reading its b from memory takes too little of the time to be worth hiding
+_FETCHING_PANELS = 8  # of a: as they pass over a block of b, they share out fetching the next
 _L2_VECTOR_CYCLES = 2.4  # between vectors that stream from the second-level cache
 
 
@@ -55,21 +57,22 @@ class Packed(Blocked):
             packing += vectors * (decoder.cycles + rounding - unread)
         return problem.batch * (multiplying + packing + 300) / CLOCK
 
-    def block_columns(self, arithmetic: Arithmetic) -> int:
-        """Those of b that are packed at once. They fill half of the second-level cache."""
+    def block_columns(self, arithmetic: Arithmetic, fetches_b: bool) -> int:
+        """Those of b that are packed at once: half of the second-level cache, or a third beside the next ones."""
         nr = self.vectors * arithmetic.lanes
-        return round_up(arithmetic.chip.cache_bytes // 2 // _KC_BYTES - nr // 2, nr)
+        return round_up(arithmetic.chip.cache_bytes // (3 if fetches_b else 2) // _KC_BYTES - nr // 2, nr)
 
     def schedule(self, problem: Gemm, chip: Cpu, splits: int) -> Schedule:
         arithmetic = Arithmetic.fastest(problem.form, chip)
         lanes, is_deep = arithmetic.lanes, _is_deep(problem, arithmetic)
         loader = loader_for_a(problem.form.a, arithmetic, is_deep)
         # Where b's blocks share no packing of a, a tall tile needs only one, and more tiles even out the threads.
-        blocks = max(loader.max_mc // problem.m, 1) if loader is PanelLoaderA else _MAX_NC
-        max_nc = min(blocks * self.block_columns(arithmetic), _MAX_NC)
+        blocks = max(loader.max_mc // problem.evened.m, 1) if loader is PanelLoaderA else _MAX_NC
+        fetches_b = is_deep and _has_cold_b(problem)
+        max_nc = min(blocks * self.block_columns(arithmetic, fetches_b), _MAX_NC)
         edge_cost = loader.copy_cost * lanes, 1.5 * lanes
         blocking = Blocking(self.mr, self.vectors * lanes, loader.max_mc, max_nc, edge_cost)
-        kernel = KernelSpec(packed_gemm, (problem.form.unaligned, self, chip, is_deep))
+        kernel = KernelSpec(packed_gemm, (problem.form.unaligned, self, chip, is_deep, fetches_b))
         return schedule_tiles(kernel, problem, blocking, splits, self.seconds(problem.evened, chip, splits))
 
 
@@ -77,11 +80,23 @@ def _is_deep(problem: Gemm, arithmetic: Arithmetic) -> bool:
     return problem.k * arithmetic.left.value.size > _DEEP_BYTES
 
 
-def packed_gemm(k: Builder, form: Form, instance: Packed, chip: Cpu, is_deep: bool) -> None:
+def _has_cold_b(problem: Gemm) -> bool:
+    """Each group's b comes from memory, for few rows. Fetching it ahead gains only where its lines run along K."""
+    has_few_rows = problem.groups is not None and problem.groups.axis == M and problem.evened.m <= _COLD_ROWS
+    return has_few_rows and problem.form.b.row_stride == 1 and not problem.form.b.is_encoded
+
+
+def packed_gemm(k: Builder, form: Form, instance: Packed, chip: Cpu, is_deep: bool, fetches_b: bool) -> None:
     """A micro-panel of a stays in the first-level cache while a block of b streams past it from the second."""
+    for tile in MacroTile.each(k, form):
+        _multiply(tile, instance, chip, is_deep, fetches_b)
+
+
+def _multiply(tile: MacroTile, instance: Packed, chip: Cpu, is_deep: bool, fetches_b: bool) -> None:
+    k, form = tile.row.k, tile.operands.form
     arithmetic = Arithmetic.fastest(form, chip)
     mr, nr, kc = instance.mr, instance.vectors * arithmetic.lanes, _KC_BYTES // arithmetic.left.value.size
-    tile, block_columns = MacroTile.of(k, form), instance.block_columns(arithmetic)
+    block_columns = instance.block_columns(arithmetic, fetches_b)
     epilogue = BufferedEpilogue(tile, arithmetic.lanes)
     a = loader_for_a(form.a, arithmetic, is_deep)(k, tile.operands.a, arithmetic, mr, kc)
     b = BlockLoaderB(k, form.b, arithmetic, nr, block_columns, kc, is_deep)
@@ -101,6 +116,19 @@ def packed_gemm(k: Builder, form: Form, instance: Packed, chip: Cpu, is_deep: bo
         def rank_1_update(sums: RegisterTile, panel: Pointer, column: Value, step: Value) -> None:
             sums.multiply_add(a.packer.column(panel, step), b.row(column, step))
 
+        def fetch_ahead(row: Value, first: Value, column: Value, unroll: int, step: Value) -> None:
+            fetch_next_panel(row, column, step)
+            if not fetches_b:
+                return
+            wraps = (first + block_columns >= tile.columns) & (start + depth < tile.depth)
+            later = b_source.starting_at(start + k.select(wraps, depth, 0), k.select(wraps, 0, first + block_columns))
+            # So many calls fall within one cache line's worth of K, and take turns at this panel's share of columns.
+            calls = max(CACHE_LINE // (form.b.dtype.size * arithmetic.depth * unroll), 1)
+            each = ceil_div(share := ceil_div(nr, _FETCHING_PANELS), calls)
+            own = column + k.minimum(row // mr, _FETCHING_PANELS - 1) * share + step // unroll % calls * each
+            for more in range(each):
+                later.at(step * arithmetic.depth, own + more).prefetch(level=2)
+
         def across(panel: Pointer, strip: Pointer, row: Value, first: Value, columns: Value, way: Arithmetic) -> None:
             for column in k.range(0, columns, nr):
                 for down in range(mr):
@@ -109,7 +137,7 @@ def packed_gemm(k: Builder, form: Form, instance: Packed, chip: Cpu, is_deep: bo
                         prefetch_run(epilogue.out.at(row + down, first + column), nr)
                 sums = RegisterTile(k, way, mr, instance.vectors, b.initial_sums(column))
                 update = partial(rank_1_update, sums, panel, column)
-                unrolled(steps, way.unroll, update, partial(fetch_next_panel, row, column))
+                unrolled(steps, way.unroll, update, partial(fetch_ahead, row, first, column, way.unroll))
                 sums.add_into(strip + column, epilogue.pitch, is_first=start == 0)
 
         a.load(a_source.starting_at(0, start), tile.rows, depth)

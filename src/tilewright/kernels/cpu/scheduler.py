@@ -1,4 +1,4 @@
-"""The CPU's tile scheduler: a workgroup takes one mc x nc macro-tile of the result, and one slice of K.
+"""The CPU's tile scheduler: a workgroup takes one mc x nc macro-tile of the result, and one slice of K, at a time.
 
 No sum's order depends on mc or nc, so they can follow the number of threads without changing a bit.
 """
@@ -36,10 +36,20 @@ class MacroTile:
     depth: Value
 
     @classmethod
-    def of(cls, k: Builder, form: Form) -> "MacroTile":
+    def each(cls, k: Builder, form: Form) -> Iterator["MacroTile"]:
+        """A workgroup's tiles. With groups there may be several, so that one walk of the table finds them all."""
         splits, operands, mc, nc = k.argument("splits"), Operands(k, form), k.argument("mc"), k.argument("nc")
-        number, split = divmod(k.group, splits)
-        operands, row, column = (_grouped if form.groups else _dense)(operands, number, mc, nc)
+        cursor = GroupCursor(operands, (mc, nc)) if form.groups else None
+        for turn in k.range(k.group, k.argument("turns"), k.groups) if cursor else (k.group,):
+            number, split = divmod(turn, splits)
+            if cursor:
+                return_if(~cursor.seek(number))
+            yield cls._at(*cursor.tile(number) if cursor else _dense(operands, number, mc, nc), number, split)
+
+    @classmethod
+    def _at(cls, operands: Operands, row: Value, column: Value, number: Value, split: Value) -> "MacroTile":
+        k = number.k
+        splits, mc, nc = k.argument("splits"), k.argument("mc"), k.argument("nc")
         row, column = row * mc, column * nc
         rows, columns = k.minimum(mc, operands.m - row), k.minimum(nc, operands.n - column)
         first, count = share_of(divmod(k.ceil_div(operands.k, SLICE_GRAIN), splits), split)
@@ -61,12 +71,6 @@ def _dense(operands: Operands, number: Value, mc: Value, nc: Value) -> tuple[Ope
     down, across = number.k.ceil_div(operands.m, mc), number.k.ceil_div(operands.n, nc)
     product, place = divmod(number, down * across)
     return operands.product(product), place // across, place % across
-
-
-def _grouped(operands: Operands, number: Value, mc: Value, nc: Value) -> tuple[Operands, Value, Value]:
-    cursor = GroupCursor(operands, (mc, nc))
-    return_if(~cursor.seek(number))
-    return cursor.tile(number)
 
 
 class Blocking(NamedTuple):

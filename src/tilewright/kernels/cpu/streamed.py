@@ -48,7 +48,7 @@ class Streamed(Skinny):
         seconds, problem = self.seconds(problem.evened, chip, splits), self.oriented(problem)
         dtype = problem.form.accumulator
         nr = self.vectors * chip.lanes(dtype)
-        widest = max(_SUMS_BYTES // dtype.size // max(problem.m, 4), nr)
+        widest = max(_SUMS_BYTES // dtype.size // max(problem.evened.m, 4), nr)
         blocking = Blocking(self.mr, nr, SKINNY_ROWS, widest, edge_cost=(16, 8))
         kernel = KernelSpec(streamed_gemm, (problem.form.unaligned, self, chip))
         return schedule_tiles(kernel, problem, blocking, splits, seconds)
@@ -56,7 +56,13 @@ class Streamed(Skinny):
 
 def streamed_gemm(k: Builder, form: Form, instance: Streamed, chip: Cpu) -> None:
     """A few rows of b at a time are swept from left to right. Each strip of them serves every micro-panel of a."""
-    arithmetic, tile = instance.arithmetic(form, chip), MacroTile.of(k, form)
+    for tile in MacroTile.each(k, form):
+        _multiply(tile, instance, chip)
+
+
+def _multiply(tile: MacroTile, instance: Streamed, chip: Cpu) -> None:
+    k, form = tile.row.k, tile.operands.form
+    arithmetic = instance.arithmetic(form, chip)
     mr, nr, lanes = instance.mr, instance.vectors * arithmetic.lanes, arithmetic.lanes
     epilogue = BufferedEpilogue(tile, lanes)
     packer = packer_for(tile.operands.a)(k, "a panels", arithmetic.left, mr, SKINNY_ROWS, _KC)
