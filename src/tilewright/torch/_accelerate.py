@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from tilewright.torch._model_experts import use_our_experts
 from tilewright.torch._modules import Linear, bypass_fused_path
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -31,6 +32,7 @@ def accelerate(model: _Model) -> _Model:
         bypass_fused_path(module)
         if type(module) in swaps:
             _swap(module, swaps[type(module)])
+    use_our_experts(model)
     if left := _left_to_torch(model, swaps):
         warnings.warn(f"tw.torch.accelerate leaves to torch {'; '.join(left)}", stacklevel=2)
     return model
