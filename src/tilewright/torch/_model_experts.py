@@ -75,8 +75,8 @@ def run_experts(
     biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in matrix_names(module)]
     is_invariant = getattr(module, "batch_invariant", False)
     if (gate := _known_gate(module)) and orders[0] is None and orders[1] is None:
-        options = gate | {"gate_up_bias": biases[0], "down_bias": biases[1], "batch_invariant": is_invariant}
-        return experts(x, first, second, ids, weights, **options)
+        gate |= {"gate_up_bias": biases[0], "down_bias": biases[1], "batch_invariant": is_invariant}
+        return experts(x, first, second, ids, weights, **gate)
 
     routing = route(ids, count := first.shape[0])
     expert_of_row = ids.flatten()[routing.slots].clamp(0, count - 1)
