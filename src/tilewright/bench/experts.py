@@ -21,7 +21,7 @@ from tilewright.products.quantize import quantize
 from tilewright.products.weights.quantized import prepack
 
 _RESULTS = ("the output", "the gradient of x", "that of the routing weights", "that of gate_up", "that of down")
-_SLACK = 1.25  # in units of the last place, of a row's norm. Rounding after every step, as torch does, takes about 0.7.
+_SLACK = 1.25  # in units of the last place, of a row's norm. Rounding after every step, as torch does, takes up to 0.8.
 
 
 def sorted_layer(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
