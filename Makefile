@@ -13,7 +13,7 @@ GPU_EXTRAS := [cuda,torch]
 AMD_EXTRAS := $(if $(wildcard /dev/kfd),[rocm])
 RUN_EXTRAS := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),$(GPU_EXTRAS),$(AMD_EXTRAS))
 
-.PHONY: run self-test test lint clean
+.PHONY: run self-test test test-amd lint clean
 
 run: $(VENV)/.run
 	$(BIN)/tilewright bench --suite quick
@@ -24,6 +24,10 @@ self-test: $(VENV)/.run
 # With a worker on every core, the spinning threads of NumPy and torch would only get in each other's way.
 test: lint
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
+
+# Every check on every AMD chip, where `make test` takes a sample. The machine code runs if docs/amd.md's emulator is there.
+test-amd: $(VENV)/.test
+	TILEWRIGHT_TEST_ALL=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal tests/amd
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

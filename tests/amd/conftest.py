@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 
 from tilewright.targets import running_target
@@ -5,6 +8,7 @@ from tilewright.targets.amd import driver
 from tilewright.targets.amd.chips import chip_named
 from tilewright.targets.amd.device import AmdDevice
 from tilewright.targets.amd.linker import find_linker
+from tilewright.targets.host.target import runnable_chips
 from tilewright.targets.simulator.target import Simulator
 
 
@@ -45,3 +49,30 @@ def install(hip_library, monkeypatch):
     running_target.cache_clear()
     if runtime and runtime.faults:
         raise runtime.faults[0]
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    from amd.emulator.gpu import Emulator
+    from amd.emulator.outside import ARCHIVE, Tinygrad
+
+    data = Path(os.environ.get("TILEWRIGHT_TEST_DATA", "/"))
+    archive, layouts = data.resolve().parent / ARCHIVE, data / "amd_lane_layouts.csv"
+    if not (archive.is_file() and layouts.is_file()):
+        pytest.skip(f"TILEWRIGHT_TEST_DATA does not name a folder with AMD's data, and with {ARCHIVE} beside it")
+    if "avx2" not in (chip.name for chip in runnable_chips()):
+        pytest.skip("the emulator's instructions are compiled for AVX2")
+    return Emulator(Tinygrad(archive, tmp_path_factory.mktemp("emulator")), layouts)
+
+
+@pytest.fixture
+def emulate(install, emulator):
+    """Like `install`, for cards that run machine code."""
+
+    def emulate(chip):
+        runtime = install(chip, 40)
+        runtime.emulator = emulator
+        return runtime
+
+    yield emulate
+    emulator.observers.clear()

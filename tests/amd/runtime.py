@@ -2,7 +2,8 @@
 
 It is a native library whose functions call the methods of a `Runtime`, so it sees the very bytes that the real one
 would. Device memory is host memory. A launch takes its arguments from where the code object's metadata says they
-are, and runs the same kernel in the simulator. What HIP refuses, this refuses; what HIP would let pass, it asserts.
+are, and runs the same kernel in the simulator; or, given an emulator, runs the code object itself on those bytes.
+What HIP refuses, this refuses; what HIP would let pass, it asserts.
 """
 
 import ctypes
@@ -123,7 +124,7 @@ class Runtime:
         self.architecture, self.units, self.version, self._simulator = architecture, units, 70_100_000, simulator
         self.calls, self.faults, self.refusals, self.last_error = [], [], {}, 0
         self.objects, self.memory, self.graphs, self.launched = {}, {}, {}, []
-        self.simulates = self.has_pools = True
+        self.simulates, self.has_pools, self.emulator = True, True, None
         self._numbers, self._thread = itertools.count(0x1000, 16), threading.local()
 
     @property
@@ -194,11 +195,11 @@ class Runtime:
 
     def hipModuleLoadData(self, result, image):
         self._set_up()
-        kernel = metadata(ctypes.string_at(image, elf_size(ctypes.string_at(image, 64))))
+        kernel = metadata(code := ctypes.string_at(image, elf_size(ctypes.string_at(image, 64))))
         chip = chip_named(self.architecture)
         assert (kernel["target"], kernel[".wavefront_size"]) == (chip.name, chip.wave_size)
         assert kernel[".group_segment_fixed_size"] <= chip.shared_bytes
-        self._new(result, {**kernel, "device": self.device})
+        self._new(result, {**kernel, "device": self.device, "code": self.emulator and self.emulator.load(code)})
 
     def hipModuleGetFunction(self, result, module, name):
         assert self.objects[module][".symbol"] == f"{name.decode()}.kd"
@@ -223,7 +224,7 @@ class Runtime:
             for name, value in values.items()
         }
 
-        def run():
+        def simulate():
             if not self.simulates:
                 return
             for name, ours in launch.arguments.items():
@@ -232,6 +233,14 @@ class Runtime:
             simulated = self._simulator.launcher(replace(launch, groups=groups, arguments=arguments), list(values))
             simulated(tuple(values.values()), 0)
 
+        def emulate():
+            arrays = ((values[name], ours) for name, ours in arguments.items() if isinstance(ours, Address))
+            spans = [(address + ours.span[0], address + ours.span[1]) for address, ours in arrays]
+            for start, end in spans:
+                self._check_device_memory(start, end - start)
+            kernel["code"].launch(groups, shape[2], block, spans)
+
+        run = emulate if self.emulator else simulate
         self.launched.append({**kernel, "stream": stream, "values": values, "kernel": launch.kernel})
         self.graphs[stream].launches.append(run) if stream in self.graphs else run()
 

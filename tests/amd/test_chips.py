@@ -89,6 +89,12 @@ def test_every_instruction_multiplies_in_the_simulator(name):
         np.testing.assert_array_equal(tw.matmul(a, b, target=f"sim:{name}", **options), widened(a) @ widened(b))
 
 
+@pytest.mark.parametrize("name", AMD_RELATIVES)
+def test_every_chip_has_a_simulator(name):
+    a, b = factors(5, 7, 16, np.float16, "NT", fill=small_integers)
+    np.testing.assert_array_equal(tw.matmul(a, b, target=f"sim:{name}"), widened(a) @ widened(b))
+
+
 def test_int8_on_plain_multiplications_is_exact_past_the_range_of_f32():
     a = np.full((2, 1101), -127, i8)
     assert tw.matmul(a, a.T, target="sim:gfx1250").tolist() == [[127 * 127 * 1101] * 2] * 2

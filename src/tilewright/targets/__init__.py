@@ -4,12 +4,12 @@ import functools
 
 from tilewright.arrays.view import GPU_KINDS, Device
 from tilewright.process import delaying_forks
-from tilewright.targets.amd.chips import AMD_CHIPS, chip_named
+from tilewright.targets.amd.chips import AMD_CHIPS, AMD_RELATIVES, chip_named
 from tilewright.targets.host.chips import CPUS
 from tilewright.targets.nvidia.chips import NVIDIA_CHIPS
 from tilewright.targets.target import Target
 
-GPUS = NVIDIA_CHIPS | AMD_CHIPS
+GPUS = NVIDIA_CHIPS | AMD_CHIPS | AMD_RELATIVES
 
 
 def find_target(name: str | None, device: Device) -> Target:

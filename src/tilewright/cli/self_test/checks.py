@@ -12,12 +12,16 @@ import tilewright as tw
 from tilewright.arrays.dtypes import FACTOR_TYPES, DType, accumulator_for, bf16, e4m3, f16, f32, f64, i8
 from tilewright.arrays.libraries import gpu_kind
 from tilewright.cli.self_test.site import Array, Site
+from tilewright.formats.schemes import SCHEMES
 from tilewright.kernels import instances_for
+from tilewright.products.gated import Gate, GatedMatmul
+from tilewright.runtime.dispatch import run
 from tilewright.targets.chips import Gpu
 from tilewright.targets.device import GpuDevice
 from tilewright.targets.target import Target
 
 _RAGGED = (72, 88, 144)  # M, N and K that end inside a tile
+_GROUPS = np.array([5, 0, 37, 3], np.int32)  # of 48 rows
 _LAYOUTS = ("NT", "NN", "TN", "TT")
 
 
@@ -61,6 +65,16 @@ def checks_for(target: Target) -> Iterator[Check]:
         name = f"{dtype} with {scale} scales, block={block}"
         yield Check("Quantise", name, partial(_quantise, dtype=dtype, block=block, scale_dtype=scale))
     yield Check("Scaled products", "e4m3, block=(1, 32)", _scaled_product)
+    for turn, scheme in enumerate(SCHEMES):
+        for rows, dtype in ((3, (bf16, f16)[turn % 2]), (40, (f16, bf16)[turn % 2])):
+            name = f"{scheme}, prepacked, by {rows} rows of {dtype}"
+            yield Check("Weights", name, partial(_weights, scheme=scheme, dtype=dtype, rows=rows))
+    yield Check("Weights", "uint4 as it is stored", partial(_weights, scheme="uint4", prepacked=False))
+    for dtype in (bf16, f32):
+        yield Check("Groups", f"of rows, in {dtype}", partial(_groups_of_rows, dtype=dtype))
+    yield Check("Groups", "along K, in f16", _groups_along_k)
+    for scheme in ("bf16", "int4", "mxfp4"):
+        yield Check("Experts", f"gate, up and down in {scheme}", partial(_experts, scheme=scheme))
     for dtype in (f16, f32):
         yield Check("Element-wise", f"{dtype}, with a transposed operand", partial(_element_wise, dtype=dtype))
     for dtype in (bf16, f32):
@@ -125,6 +139,10 @@ def _instance(site: Site, name: str) -> None:
     for problem in product((f16, f32, f64, i8), (_RAGGED, (1, 88, 144)), ("NT", "NN")):
         if name in _supported(site, *problem):
             return _product(site, *problem, instance=name)
+    for rows in (3, 40):
+        x, (weight, _) = site.put(_whole_numbers((rows, 256), bf16)), _weight(site, "int4", (128, 256))
+        if any(each.name == name for each in tw.instances(x, weight.T, out_dtype="f32", target=site.target.name)):
+            return _weights(site, "int4", rows=rows, instance=name)
     raise NotHereError("it takes none of the problems here")
 
 
@@ -169,6 +187,70 @@ def _scaled_product(site: Site) -> None:
     left = tw.Quantized(site.put(a), site.put(scales), (1, 32))
     result = tw.matmul(left, site.put(b), out_dtype="f32", target=site.target.name)
     _compare(site.get(result), (_wide(a) * scales.repeat(32, 1)) @ _wide(b))
+
+
+def _compare_rounded(got: Array, expected: Array) -> None:
+    """For weights that may be rounded to 16 bits. One missing term of 256 is four times this tolerance."""
+    typical = np.sqrt(np.mean(expected**2))
+    _compare(got / typical, expected / typical, 0.015)
+
+
+def _weight(
+    site: Site, scheme: str, shape: tuple[int, ...], dtype: DType = bf16, prepacked: bool = True
+) -> tuple[tw.Quantized, Array]:
+    """A weight that the CPU has quantised, on the site; and its values."""
+    format = SCHEMES[scheme].format(dtype)
+    codes = format.dtype.name.removesuffix("x2")
+    q = tw.quantize(_normal(shape, f32, 4), codes, block=format.block, scale_dtype=format.scale_dtype.name)
+    extras = {name: site.put(part) for name in ("zero", "tensor_scale") if (part := getattr(q, name)) is not None}
+    there = tw.Quantized(site.put(q.data), site.put(q.scale), q.block, dtype=q.dtype, **extras)
+    return tw.prepack(there, target=site.target.name) if prepacked else there, q.dequantize("f64")
+
+
+def _weights(
+    site: Site, scheme: str, dtype: DType = bf16, rows: int = 3, prepacked: bool = True, **options: Any
+) -> None:
+    x, (weight, values) = _whole_numbers((rows, 256), dtype), _weight(site, scheme, (128, 256), dtype, prepacked)
+    result = tw.matmul(site.put(x), weight.T, out_dtype="f32", target=site.target.name, **options)
+    _compare_rounded(site.get(result), _wide(x) @ values.T)
+
+
+def _by_group(x: Array, matrices: Array) -> Array:
+    """Rows past the last group give zeros."""
+    parts = np.split(_wide(x), _GROUPS.cumsum())
+    return np.vstack(
+        [part @ each for part, each in zip(parts, [*_wide(matrices), 0 * _wide(matrices[0])], strict=True)]
+    )
+
+
+def _groups_of_rows(site: Site, dtype: DType) -> None:
+    x, matrices = _whole_numbers((48, 72), dtype, 1), _whole_numbers((len(_GROUPS), 40, 72), dtype, 2).mT
+    options: dict[str, Any] = {"sizes": site.put(_GROUPS), "out_dtype": "f32", "target": site.target.name}
+    _compare(site.get(tw.grouped_matmul(site.put(x), site.put(matrices), **options)), _by_group(x, matrices))
+
+
+def _groups_along_k(site: Site) -> None:
+    (a, b), ends = _factors((24, 40, 48), f16, "TN"), _GROUPS.cumsum()
+    result = tw.grouped_matmul(site.put(a), site.put(b), ends=site.put(ends), out_dtype="f32", target=site.target.name)
+    stretches = map(slice, ends - _GROUPS, ends)
+    _compare(site.get(result), np.stack([_wide(a[:, each]) @ _wide(b[each]) for each in stretches]))
+
+
+def _experts(site: Site, scheme: str) -> None:
+    """The two products of a layer of experts. The first has the gate as its epilogue, where the model chooses that."""
+    x, sizes, target = _whole_numbers((48, 256), bf16) / bf16.numpy.type(16), site.put(_GROUPS), site.target.name
+    if scheme in SCHEMES:
+        quantised, values = _weight(site, scheme, (len(_GROUPS), 64, 256))
+        weights, values = quantised.T, values.mT
+    else:
+        weights = site.put(values := _normal((len(_GROUPS), 64, 256), bf16).mT)
+    both = _by_group(x, values)
+    result = tw.grouped_matmul(site.put(x), weights, sizes=sizes, out_dtype="f32", target=target)
+    _compare_rounded(site.get(result), both)
+    settings = Gate("silu"), (), target, "f32", None, "default", None, False, None
+    if (gated := run(GatedMatmul, {"a": site.put(x), "b": weights, "sizes": sizes}, (), settings)) is not None:
+        gate, up = np.split(site.get(result), 2, 1)
+        _compare_rounded(site.get(gated), gate / (1 + np.exp(-gate)) * up)
 
 
 def _element_wise(site: Site, dtype: DType) -> None:

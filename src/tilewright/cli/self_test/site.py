@@ -36,6 +36,11 @@ class _DeviceArray:
     def dtype(self) -> str:
         return self.view.dtype.name
 
+    @property
+    def mT(self) -> "_DeviceArray":  # noqa: N802
+        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.view.shape, self.view.strides))
+        return replace(self, view=replace(self.view, shape=shape, strides=strides))
+
 
 class _DeviceArrays(Library):
     name = "self-test"

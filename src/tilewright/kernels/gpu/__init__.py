@@ -13,7 +13,8 @@ from tilewright.targets.chips import Gpu
 
 def instances_for(chip: Gpu) -> tuple[Instance[Gpu], ...]:
     if isinstance(chip, AmdGpu):
-        return (*tiled.amd_instances(chip), *tiny.INSTANCES, *direct.INSTANCES)
+        wide_enough = (each for each in direct.INSTANCES if each.m >= 16)  # for AMD's instructions
+        return (*tiled.amd_instances(chip), *tiny.INSTANCES, *wide_enough)
     portable = (*tiled.INSTANCES, *tiny.INSTANCES, *direct.INSTANCES)
     return (*persistent.INSTANCES, *sliced.INSTANCES, *weights.INSTANCES, *portable) if chip.hopper else portable
 

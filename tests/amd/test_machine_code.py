@@ -1,0 +1,72 @@
+"""The self-test as machine code: through the launcher and HIP's bindings, and then in an outside emulator."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+from tilewright.builder.fragments import LaneLayout, down
+from tilewright.cli.self_test.checks import NotHereError, WrongResultError, checks_for
+from tilewright.cli.self_test.site import Site
+from tilewright.targets import assembling_target, running_target
+from tilewright.targets.amd import target as amd_target
+from tilewright.targets.amd.chips import AMD_CHIPS
+from tilewright.targets.driver import DriverError
+
+from amd.emulator.gpu import FaultError
+
+CHIPS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
+SMALL = "Skinny: bf16"
+CHECKS = [("gfx942", SMALL)]  # a sample, since the emulator takes a second to compile 20 kinds of instruction
+if os.environ.get("TILEWRIGHT_TEST_ALL"):
+    CHECKS = [(chip, str(check)) for chip in CHIPS for check in checks_for(assembling_target(chip))]
+
+
+def run(name):
+    target = running_target("hip:0")
+    next(each for each in checks_for(target) if str(each) == name).run(Site(target))
+
+
+@pytest.mark.parametrize(("chip", "check"), CHECKS)
+def test_the_self_test_passes(emulate, chip, check):
+    runtime = emulate(chip)
+    try:
+        run(check)
+    except NotHereError as reason:
+        pytest.skip(str(reason))
+    assert runtime.launched
+
+
+@pytest.fixture
+def planted(monkeypatch, tmp_path):
+    """Patches, whose kernels stay out of the cache that other tests read."""
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
+    return monkeypatch
+
+
+def test_a_wrong_argument_offset_fails_there_but_not_in_the_simulator(emulate, planted):
+    def with_kernel(program, real=amd_target.with_kernel):
+        offset = next(offset for name, _, offset in program.parameters if name == "a")
+        wrong = next(offset for name, _, offset in program.parameters if name == "a.row")
+        before, after = (f"{program.function.args[0].get_reference()}, i32 {each}\n" for each in (offset, wrong))
+        assert before in real(program)
+        return real(program).replace(before, after)
+
+    planted.setattr(amd_target, "with_kernel", with_kernel)
+    runtime = emulate("gfx942")
+    with pytest.raises(DriverError):
+        run(SMALL)
+    assert isinstance(runtime.faults.pop(), FaultError)
+    runtime.emulator = None
+    run(SMALL)
+
+
+def test_a_wrong_lane_layout_fails_there_but_not_in_the_simulator(emulate, planted):
+    chip = AMD_CHIPS["gfx942"]
+    wrong = [replace(each, c=LaneLayout(each.c.lane_steps[:4] + down(1, 2), down(4, 8))) for each in chip.instructions]
+    planted.setitem(AMD_CHIPS, "gfx942", replace(chip, instructions=tuple(wrong)))
+    runtime = emulate("gfx942")
+    with pytest.raises(WrongResultError):
+        run(SMALL)
+    runtime.emulator = None
+    run(SMALL)
