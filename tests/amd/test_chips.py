@@ -9,6 +9,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.arrays.dtypes import i32
+from tilewright.kernels.gpu.raster import locate_tile
 from tilewright.kernels.gpu.scheduler import Grid, SplitKScheduler
 from tilewright.targets import GPUS, assembling_target
 from tilewright.targets.amd.chips import AMD_CHIPS, AMD_RELATIVES, chip_named
@@ -102,7 +103,8 @@ def test_int8_on_plain_multiplications_is_exact_past_the_range_of_f32():
 
 def corners(k, chiplets):
     work = SplitKScheduler(k, (128, 128), chiplets)
-    (k.pointer("out", i32, writable=True) + 3 * k.group).store(k.vector([work.part, *work.corner]))
+    _, row, column = locate_tile(work.number)
+    (k.pointer("out", i32, writable=True) + 3 * k.group).store(k.vector([work.part, row, column]))
 
 
 def assigned(m, n, parts, chiplets):

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from tilewright.cli.self_test.checks import NotHereError, WrongResultError, checks_for
+from tilewright.cli.self_test.checks import CROWDED_SPLIT, NotHereError, WrongResultError, checks_for
 from tilewright.cli.self_test.site import Site
 from tilewright.targets import assembling_target, running_target
 from tilewright.targets.amd.chips import AMD_CHIPS
@@ -20,8 +20,10 @@ if EVERYTHING:
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("chip", AMD_CHIPS)
-def test_each_family_links_without_scratch_and_gives_right_results(install, chip, family):
+def test_each_family_links_without_scratch_and_gives_right_results(install, monkeypatch, chip, family):
     """The chips take turns at the family's checks in the self-test."""
+    for name, value in {"sizes": (3, 40, 768), "times": 2, "split_k": 3}.items():  # the simulator would take minutes
+        monkeypatch.setitem(CROWDED_SPLIT, name, value)
     runtime, target = install(chip, 40), running_target("hip:0")
     checks = [each for each in checks_for(target) if each.family == family]
     for check in checks if EVERYTHING else [checks[list(AMD_CHIPS).index(chip) % len(checks)]]:

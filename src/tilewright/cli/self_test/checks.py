@@ -21,6 +21,7 @@ from tilewright.targets.device import GpuDevice
 from tilewright.targets.target import Target
 
 _RAGGED = (72, 88, 144)  # M, N and K that end inside a tile
+CROWDED_SPLIT: dict[str, Any] = {"sizes": (128, 128, 4096), "times": 8, "split_k": 29}
 _GROUPS = np.array([5, 0, 37, 3], np.int32)  # of 48 rows
 _LAYOUTS = ("NT", "NN", "TN", "TT")
 
@@ -149,7 +150,7 @@ def _instance(site: Site, name: str) -> None:
 def _split(site: Site, dtype: DType) -> None:
     """On a GPU there are slices all over the chip, again and again: each must see what the others wrote."""
     if isinstance(site.target, GpuDevice):
-        _product(site, dtype, (128, 128, 4096), times=8, split_k=29)
+        _product(site, dtype, **CROWDED_SPLIT)
     else:
         _product(site, dtype, (3, 40, 768), split_k=3)
 
