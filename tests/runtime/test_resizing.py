@@ -51,7 +51,7 @@ class Planner(NativeTarget):
 
 def replays_as_planned(kind, views, formats, settings):
     """Whether there was a recording for it."""
-    dynamic, op = dispatch._dynamic(kind, views, formats, settings), kind(views, formats, *settings)
+    dynamic, op = dispatch._dynamic(kind, views, formats, settings, 0), kind(views, formats, *settings)
     if replayed := dynamic.replayed():
         assert replayed[1:] == (resizing.launcher_of(op), [each.shape for each in op.results.values()]), views
     else:

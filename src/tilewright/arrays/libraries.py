@@ -76,6 +76,10 @@ class Library(ABC):
         """The name of a tracer or a mode that would miss a launch. Under one, `view` raises for every signature."""
         return None
 
+    def threads(self) -> int:
+        """How many threads it has on the CPU, if ours should be those. The signature holds the number."""
+        return 0
+
     def regular_copy(self, array: Any) -> Any:
         raise TypeError(f"cannot read a {self.name} array whose elements are not aligned: copy it first")
 
@@ -224,6 +228,9 @@ class Torch(Library):
 
     def holds(self, dtype: DType, like: Any) -> bool:
         return not dtype.is_packed and hasattr(self._torch, dtype.long_name)
+
+    def threads(self) -> int:
+        return int(self._torch.get_num_threads())
 
     def regular_copy(self, array: Any) -> Any:
         return array.clone().resolve_neg()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor, complex32, complex64, complex128, is_grad_enabled
+from torch import Tensor, complex32, complex64, complex128, get_num_threads, is_grad_enabled
 from torch._C import (
     _has_torch_function,
     _is_torch_function_mode_enabled,
@@ -20,7 +20,7 @@ _COMPLEX = {complex32, complex64, complex128}
 
 
 def read(tensors: Sequence[Tensor]) -> tuple[tuple[object, ...], tuple[int, ...]]:
-    signature: tuple[object, ...] = ()
+    signature: tuple[object, ...] = (get_num_threads(),)
     addresses: tuple[int, ...] = ()
     for tensor in tensors:
         address, shape, dtype = _address(tensor), tensor.shape, tensor.dtype

@@ -16,6 +16,7 @@ from tilewright.runtime import resizing
 from tilewright.runtime.op import Op
 from tilewright.runtime.operands import Arrays, described, in_parts, read, usable
 from tilewright.runtime.resizing import DynamicCall
+from tilewright.targets.host.threads import beside_torch
 from tilewright.targets.launch import Launcher, Values
 
 MAX_SIGNATURES = 4096  # that are kept ready; kernels stay compiled beyond that
@@ -47,8 +48,9 @@ class Prepared:
     @in_ieee_mode
     def __init__(self, kind: type[Op], library: Library, arrays: Arrays, settings: tuple[Any, ...]) -> None:
         views, formats = described(library, arrays)
-        self._dynamic: DynamicCall | None = _dynamic(kind, views, formats, settings)
-        if replayed := self._dynamic.replayed():
+        self._threads = library.threads()
+        self._dynamic: DynamicCall | None = _dynamic(kind, views, formats, settings, self._threads)
+        if replayed := beside_torch(self._threads, self._dynamic.replayed):
             (op, self.launcher, shapes), self._dynamic = replayed, None
         else:
             op, self.launcher = kind(views, formats, *settings), lambda values, stream: self.compiled()(values, stream)
@@ -67,7 +69,7 @@ class Prepared:
     @in_ieee_mode
     def compiled(self) -> Launcher:
         if dynamic := self._dynamic:
-            self.launcher, self._dynamic = dynamic.compile(self.op), None
+            self.launcher, self._dynamic = beside_torch(self._threads, partial(dynamic.compile, self.op)), None
         return self.launcher
 
     def launch(self, arrays: Arrays, values: Values, stream: int, allocators: list[Callable[[], Any]]) -> list[Any]:
@@ -83,12 +85,14 @@ class Prepared:
         return results
 
 
-def _dynamic(kind: type[Op], views: dict[str, View], formats: dict[str, Format], settings: Values) -> DynamicCall:
+def _dynamic(
+    kind: type[Op], views: dict[str, View], formats: dict[str, Format], settings: Values, threads: int
+) -> DynamicCall:
     def make(size: Callable[[int], int]) -> Op:
         new = (replace(x, shape=(*map(size, x.shape),), strides=(*map(size, x.strides),)) for x in views.values())
         return kind(dict(zip(views, new, strict=True)), formats, *settings)
 
-    outline, sizes = [kind, settings, *views, *formats.items()], list[int]()
+    outline, sizes = [kind, settings, threads, *views, *formats.items()], list[int]()
     for view in views.values():
         outline += view.dtype, view.device, view.alignment, view.writable, len(view.shape)
         sizes += view.shape + view.strides

@@ -1,7 +1,7 @@
 """The threads that run a CPU launch's workgroups.
 
 The caller shares them with workers. A worker that runs out of groups spins briefly, so that the next launch costs it
-no wake-up, and then sleeps in Python.
+no wake-up, and then sleeps in Python. Calls on torch's tensors borrow torch's threads instead.
 
 A thread in native code has its memory in a local variable: at exit, Python frees all else that a daemon thread owns.
 """
@@ -10,6 +10,7 @@ import _thread
 import ctypes
 import math
 import os
+import struct
 import sys
 import threading
 import time
@@ -22,9 +23,10 @@ import numpy as np
 from tilewright.integers import round_up
 from tilewright.process import after_fork, immortal, uninterrupted
 from tilewright.symbolic import opaque
+from tilewright.targets.host import openmp
 from tilewright.targets.host.jobs import JOB_BYTES, runtime
 from tilewright.targets.host.machine import SCRATCH_BYTES
-from tilewright.targets.host.threads import allowed_cores, thread_count
+from tilewright.targets.host.threads import allowed_cores, runs_on_torchs, thread_count
 from tilewright.targets.launch import Launcher, Values
 from tilewright.targets.launcher.table import FREE, HostStream
 
@@ -32,6 +34,8 @@ _HUGE_PAGE = 2 << 20
 _SHARE_SECONDS = 50e-6  # less work than this gains nothing even from workers that are spinning
 _WAKE_SECONDS = 150e-6  # less work than this is over before a sleeping worker has woken
 _PATIENCE_SECONDS = 20e-3  # that Ctrl-C may wait, by the model; starting a thread takes a two-hundredth of it
+_OPENMP_SECONDS = 10e-6  # the least work to share with torch's threads, which its last operator has left spinning
+_OPENMP_PATIENCE_SECONDS = 0.08  # that Ctrl-C may wait for them; in longer launches, their spinning costs ours little
 _GROUPS_A_THREAD = 8
 
 
@@ -60,8 +64,19 @@ class _Place:
         self.address = ctypes.addressof(self.host_stream)
 
 
+class _TeamPlace:
+    """A stream to so many of torch's threads."""
+
+    def __init__(self, start: int, team: openmp.Team) -> None:
+        self.team = ctypes.create_string_buffer(struct.pack(f"{len(team)}q", *team))
+        self.scratch = _Block(team.seats * SCRATCH_BYTES, _HUGE_PAGE)
+        self.host_stream = HostStream(FREE, ctypes.addressof(self.team), self.scratch.address, start)
+        self.address, self.seats = ctypes.addressof(self.host_stream), team.seats
+
+
 class _Caller(threading.local):
     places: tuple[_Place, _Place] | None = None
+    team: _TeamPlace | None = None  # OpenMP gives each calling thread its own
 
     def place(self, *, shared: bool) -> _Place:
         if self.places is None or self.places[1].job is not _pool.job:  # which a fork renews
@@ -117,6 +132,8 @@ after_fork(_pool.__init__)  # type: ignore[misc]
 @opaque
 def threads_for(seconds: float) -> int:
     """How many threads to cut a launch for, if one would take `seconds` over it."""
+    if runs_on_torchs():
+        return int(min(thread_count(), max(2 * seconds // _OPENMP_SECONDS, 1)))
     return 1 if seconds < _SHARE_SECONDS else int(min(thread_count(), max(2 * seconds / _WAKE_SECONDS, 2)))
 
 
@@ -129,7 +146,7 @@ def groups_for(seconds: float) -> int:
 
 def is_brief(seconds: float) -> bool:
     """Whether launches that take so long are best run at once, by the thread that makes them."""
-    return seconds < _SHARE_SECONDS
+    return seconds < (_OPENMP_SECONDS if runs_on_torchs() and thread_count() > 1 else _SHARE_SECONDS)
 
 
 @cache
@@ -144,7 +161,22 @@ def runner(seconds: float, groups: int) -> Callable[[Launcher, Values], None]:
         return _Unmodelled(groups)
     if groups == 1 or threads_for(seconds) == 1:
         return _run_serially if seconds < _PATIENCE_SECONDS else partial(_run_alone, seconds)
-    return _run_brief if seconds < _WAKE_SECONDS else partial(_run_in_parallel, seconds, groups)
+    if not runs_on_torchs():
+        return _run_brief if seconds < _WAKE_SECONDS else partial(_run_in_parallel, seconds, groups)
+    on_workers = partial(_run_in_parallel, seconds, groups, most=(threads := thread_count()))
+    if seconds > _OPENMP_PATIENCE_SECONDS * min(threads, groups):
+        return on_workers
+    return partial(_run_on_openmp, threads, _run_serially if seconds < _WAKE_SECONDS else on_workers)
+
+
+def _run_on_openmp(
+    threads: int, otherwise: Callable[[Launcher, Values], None], enqueue: Launcher, values: Values
+) -> None:
+    if not (found := openmp.entry_points()):
+        return otherwise(enqueue, values)
+    if (place := _caller.team) is None or place.seats != threads:
+        place = _caller.team = _TeamPlace(found[0], found[1]._replace(seats=threads))
+    return enqueue(values, place.address)
 
 
 class _Unmodelled:
@@ -180,13 +212,13 @@ def _run_alone(seconds: float, enqueue: Launcher, values: Values) -> None:
     return _run_by_deputy(_job(), enqueue, values) if _delays_signals(seconds) else _run_serially(enqueue, values)
 
 
-def _run_in_parallel(seconds: float, groups: int, enqueue: Launcher, values: Values) -> None:
+def _run_in_parallel(seconds: float, groups: int, enqueue: Launcher, values: Values, most: int = sys.maxsize) -> None:
     """Share the groups with the workers; while another thread has them, run all here instead."""
     if _pool.in_use.locked():
         return _run_alone(seconds, enqueue, values)
     with _pool.in_use:
         place = _caller.place(shared=True)
-        _pool.wake(thread_count() - 1, allowed_cores())
+        _pool.wake(min(thread_count(), most) - 1, allowed_cores())
         if seconds > _PATIENCE_SECONDS and _delays_signals(seconds / min(len(_pool.workers) + 1, groups)):
             return _run_by_deputy(place.job, enqueue, values)
         return enqueue(values, place.address)

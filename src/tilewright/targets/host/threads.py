@@ -3,15 +3,31 @@
 import ctypes
 import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar, copy_context
 from functools import lru_cache
+from typing import TypeVar
 
 from tilewright.process import loaded_libraries
 
 _OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
+_Planned = TypeVar("_Planned")
+
 _limit: int | None = None
+_of_torch = ContextVar("threads of torch", default=0)
+
+
+def beside_torch(threads: int, plan: Callable[[], _Planned]) -> _Planned:
+    """Plan a call on tensors, while torch has so many threads. Other libraries' arrays come with none."""
+    (context := copy_context()).run(_of_torch.set, threads)
+    return context.run(plan)
+
+
+def runs_on_torchs() -> bool:
+    """Whether the call that is being planned is torch's, and torch has all the threads that it may use."""
+    return bool(threads := _of_torch.get()) and thread_count() <= threads
 
 
 def allowed_cores() -> frozenset[int]:
@@ -46,9 +62,9 @@ def set_thread_limit(count: int | None) -> None:
 
 
 def thread_count() -> int:
-    """One for each core that is allowed, up to the setting."""
+    """One for each core that is allowed, up to our setting, or without one up to torch's for its tensors."""
     cores = len(allowed_cores())
-    setting = str(_limit or os.environ.get("TILEWRIGHT_NUM_THREADS") or cores).strip()
+    setting = str(_limit or os.environ.get("TILEWRIGHT_NUM_THREADS") or _of_torch.get() or cores).strip()
     if not setting.isdecimal() or int(setting) < 1:
         raise ValueError(f"TILEWRIGHT_NUM_THREADS must be a whole number of at least 1, not '{setting}'")
     return min(cores, int(setting))

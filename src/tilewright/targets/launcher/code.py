@@ -119,7 +119,8 @@ def start(k: Function, of_station: Value, of_command: Value, values: Value, stre
         with k.when(is_it := station.api == api):
             k.return_if(is_it, way(k, station.start, command, block, stream))
     host_stream = k.row(stream, fields_of(HostStream))
-    k.invoke(station.start, host_stream.job, host_stream.scratch, command.function, block, command.groups)
+    run = k.select(host_stream.start != 0, host_stream.start, station.start)
+    k.invoke(run, host_stream.job, host_stream.scratch, command.function, block, command.groups)
     return k.index(0)
 
 

@@ -67,9 +67,12 @@ class Workspace(ctypes.Structure):
 
 
 class HostStream(ctypes.Structure):
-    """A CPU's stream: the job that launches are posted to, and the scratch of the thread that posts them."""
+    """A CPU's stream: the job that launches are posted to, and the scratch of the thread that posts them.
 
-    _fields_ = _words("lease job scratch")
+    It may have a function to `start` launches with, in place of the station's.
+    """
+
+    _fields_ = _words("lease job scratch start")
 
 
 class Header(NamedTuple):
