@@ -16,5 +16,17 @@ from tilewright.torch._grouped import grouped_matmul
 from tilewright.torch._interaction import dot_interaction
 from tilewright.torch._matmul import matmul
 from tilewright.torch._modules import DotInteraction, Linear
+from tilewright.torch._pretrained import from_pretrained
+from tilewright.torch._quantized.quantizing import quantize
 
-__all__ = ["DotInteraction", "Linear", "accelerate", "dot_interaction", "experts", "grouped_matmul", "matmul"]
+__all__ = [
+    "DotInteraction",
+    "Linear",
+    "accelerate",
+    "dot_interaction",
+    "experts",
+    "from_pretrained",
+    "grouped_matmul",
+    "matmul",
+    "quantize",
+]

@@ -1,0 +1,1 @@
+"""Published checkpoints. Each format has a module, as `layouts.Layout` describes it."""
