@@ -4,7 +4,8 @@
 
 It needs their packages, and no GPU. The fixtures were made with transformers 5.27.1, gptqmodel 7.7.0,
 compressed-tensors 0.21.0, nvidia-modelopt 0.49.0, bitsandbytes 0.51.0 and torchao 0.18.0. `awq` and `ct_actorder`
-need older ones: transformers 4.53.3, autoawq 0.2.9 and compressed-tensors 0.13.0. Nothing here imports Tilewright.
+need older ones: transformers 4.53.3, autoawq 0.2.9 and compressed-tensors 0.13.0. Only `own_1`
+comes from Tilewright. It is the first version of our own format, which later releases must open: never make it again.
 """
 
 import json
@@ -71,15 +72,15 @@ def gptq(source, out, family="Llama", sizes=None, **options):
 
 
 def awq(source, out):
-    """autoawq calibrates, saves, loads and runs it."""
+    """autoawq calibrates, saves and runs it. Its loader needs a GPU, or an extension of Intel's."""
     from awq import AutoAWQForCausalLM
 
-    plain(source, "Qwen2")
+    plain(source, attention_bias=True, num_key_value_heads=2)
     model, tokenizer = AutoAWQForCausalLM.from_pretrained(source), transformers.AutoTokenizer.from_pretrained(source)
     config = {"w_bit": 4, "q_group_size": GROUP, "zero_point": True, "version": "GEMM"}
     model.quantize(tokenizer, config, calib_data=samples().repeat(2, 1).tolist(), max_calib_seq_len=32)
     model.save_quantized(str(out))
-    return AutoAWQForCausalLM.from_quantized(str(out), fuse_layers=False, use_ipex=False, device_map="cpu").model
+    return model.model
 
 
 def compressed(source, out, family="Llama", **schemes):
@@ -190,6 +191,18 @@ def nf4(source, out, family="Llama", sizes=None, **options):
     return through_transformers(out, device_map="cpu")
 
 
+def own(source, out):
+    """Schemes that no published format has together. The logits are transformers', on the weights' values."""
+    import tilewright as tw
+
+    plain(source, "Mixtral", torch.bfloat16, **EXPERTS)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    tw.torch.quantize(model, "nvfp4", skip=["self_attn", "lm_head"])
+    tw.torch.quantize(model, "nf4", skip="lm_head")
+    tw.torch.quantize(model, "uint4").save_pretrained(out)
+    return model.float().dequantize()
+
+
 MAKERS = {
     "gptq_v1": partial(gptq, bits=4, sym=False, desc_act=True, act_group_aware=False, format="gptq"),
     "gptq_v2": partial(gptq, bits=4, sym=True, format="gptq_v2", dynamic={r"+:.*mlp.*": {"bits": 8}}),
@@ -205,6 +218,7 @@ MAKERS = {
     # Its blocks of 64 cross the rows of 96.
     "nf4": partial(nf4, sizes={"intermediate_size": 96}, bnb_4bit_use_double_quant=True),
     "nf4_conv1d": partial(nf4, family="GPT2", sizes={"n_inner": 64}, bnb_4bit_quant_storage="bfloat16"),
+    "own_1": own,
 }
 
 

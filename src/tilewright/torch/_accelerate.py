@@ -9,6 +9,7 @@ from torch import nn
 
 from tilewright.torch._model_experts import use_our_experts
 from tilewright.torch._modules import Linear, bypass_fused_path
+from tilewright.torch._quantized.layers import QuantizedLayer
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Swaps = dict[type[nn.Module], type[nn.Module]]  # from a class to our subclass of it
@@ -64,6 +65,8 @@ def _reason(module: nn.Module, swaps: _Swaps) -> str | None:
         return "the projections of nn.MultiheadAttention"
     if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
         return "padded batches in eval mode, unless enable_nested_tensor=False"
+    if isinstance(module, QuantizedLayer):
+        return None
     kind: type[nn.Module] = type(module)
     if not issubclass(kind, tuple(swaps.values())):
         return f"the subclass {kind.__name__}" if issubclass(kind, tuple(swaps)) else None

@@ -18,8 +18,8 @@ def check(config: Config) -> None:
         raise ValueError("its backend is llm-awq, and Tilewright reads only AutoAWQ's layout")
 
 
-def read(tensors: Tensors, config: Config) -> PortableWeight:
-    codes, zero = (_by_rows(expect(tensors, name, torch.int32)) for name in (".qweight", ".qzeros"))
+def read(name: str, tensors: Tensors, config: Config) -> PortableWeight:
+    codes, zero = (_by_rows(expect(tensors, part, torch.int32)) for part in (".qweight", ".qzeros"))
     scales = tensors[".scales"].T.contiguous()
     group = int(config.get("group_size") or config.get("q_group_size") or codes.shape[1] // scales.shape[1])
     return packing.integer_weight(codes, 4, scales, zero, group)

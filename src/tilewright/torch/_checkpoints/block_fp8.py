@@ -14,7 +14,7 @@ def check(config: Config) -> None:
     packing.require(config, "fmt", among=("e4m3", "float8_e4m3fn"), default="e4m3")
 
 
-def read(tensors: Tensors, config: Config) -> PortableWeight:
+def read(name: str, tensors: Tensors, config: Config) -> PortableWeight:
     data = expect(tensors, "", torch.float8_e4m3fn)
     if block := config.get("weight_block_size"):
         return PortableWeight.of(data, tensors["_scale_inv"], block, "e4m3")

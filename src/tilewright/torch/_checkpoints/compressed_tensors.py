@@ -1,5 +1,6 @@
 """compressed-tensors: integers in words along K, fp8 and int8 as they are, and NVFP4 and MXFP4 in bytes."""
 
+import re
 from collections import defaultdict
 from json import dumps, loads
 from math import gcd
@@ -35,7 +36,7 @@ def check(config: Config) -> None:
             packing.require(weights, "num_bits", among=("4", "8"), default="8")
 
 
-def read(tensors: Tensors, config: Config) -> PortableWeight:
+def read(name: str, tensors: Tensors, config: Config) -> PortableWeight:
     scale = tensors[".weight_scale"]
     if ".weight_packed" not in tensors:
         data = expect(tensors, ".weight", torch.int8, torch.float8_e4m3fn)
@@ -45,7 +46,7 @@ def read(tensors: Tensors, config: Config) -> PortableWeight:
     else:
         is_integer, shape = True, tuple(tensors[".weight_shape"].tolist())
         bits = 8 if data.shape[1] == (shape[1] + 3) // 4 else 4
-    scheme, block = _scheme(config, "int" if is_integer else "float", bits, shape, scale, tensors)
+    scheme, block = _scheme(config, packing.layer_of(name), "int" if is_integer else "float", shape, scale)
     if block == (WHOLE, WHOLE):  # by rows, so that it can join others
         scale, block = scale.reshape(1, 1).repeat(shape[0], 1), (1, WHOLE)
     scale = scale.reshape(scale_shape(shape, block))
@@ -57,51 +58,46 @@ def read(tensors: Tensors, config: Config) -> PortableWeight:
     return PortableWeight.of(data, scale, block, "e2m1x2", tensor_scale=tensor_scale)
 
 
-def _scheme(
-    config: Config, kind: str, bits: int, shape: tuple[int, ...], scale: Tensor, tensors: Tensors
-) -> tuple[Config, Block]:
-    """The settings that fit a layer's tensors. Its targets are in the names of whichever engine wrote them."""
+def _scheme(config: Config, layer: str, kind: str, shape: tuple[int, ...], scale: Tensor) -> tuple[Config, Block]:
+    """Of the settings that fit a layer's tensors, the likeliest. Targets alone may be in some engine's own names."""
     found = []
-    for scheme in filter(None, (group.get("weights") for group in config["config_groups"].values())):
-        group, block = scheme.get("group_size") or WHOLE, scheme.get("block_structure")
-        block = tuple(map(int, block.split("x") if isinstance(block, str) else block)) if block else (1, group)
-        is_single = setting(scheme, "strategy", default="group" if scheme.get("group_size") else "tensor") == "tensor"
-        block = (WHOLE, WHOLE) if is_single else block
-        is_like = setting(scheme, "type", default="int") == kind and scheme.get("num_bits", 8) in (
-            bits,
-            4 * (kind == "int"),
-        )
-        if is_like and scale_shape(shape, block) == (*scale.shape, 1, 1)[:2]:
+    for group in config["config_groups"].values():
+        if not (scheme := group.get("weights")) or setting(scheme, "type", default="int") != kind:
+            continue
+        if scale_shape(shape, block := _block(scheme)) == (*scale.shape, 1, 1)[:2]:
+            targets = group["targets"]
+            is_named = any(re.match(x[3:], layer) if x.startswith("re:") else x == layer for x in targets)
             is_whole = all(size % side == 0 for size, side in zip(shape, block, strict=True))
-            has_its_zeros = scheme.get("symmetric", True) != (".weight_zero_point" in tensors)
-            has_its_order = _is_ordered(scheme) == (".weight_g_idx" in tensors)
-            found.append(((scheme.get("num_bits", 8) == bits, is_whole, has_its_zeros, has_its_order), scheme, block))
+            found.append(((is_named, is_whole, "Linear" in targets), scheme, block))
     if not found:
-        raise ValueError(
-            f"none of the config_groups has {kind}{bits} codes of {shape} with scales of {(*scale.shape,)}"
-        )
+        raise ValueError(f"none of the config_groups gives {kind} codes of shape {shape} scales of {(*scale.shape,)}")
     return max(found, key=lambda each: each[0])[1:]
 
 
-def _is_ordered(scheme: Config) -> bool:
-    return setting(scheme, "actorder") in ("group", "dynamic", "true")
+def _block(scheme: Config) -> Block:
+    group, block = scheme.get("group_size"), scheme.get("block_structure")
+    if setting(scheme, "strategy", default="group" if group else "tensor") == "tensor":
+        return WHOLE, WHOLE
+    rows, columns = map(int, block.split("x") if isinstance(block, str) else block or (1, group or WHOLE))
+    return rows, columns
 
 
 def _integers(
     tensors: Tensors, data: Tensor, bits: int, depth: int, scale: Tensor, block: Block, scheme: Config
 ) -> PortableWeight:
     """Words hold a signed number plus half the range, and bytes its two's complement."""
-    middle = 1 << bits - 1
+    if block[0] != 1:
+        raise ValueError(f"its integers are in blocks of {block}, and Tilewright reads only groups within a row")
+    middle, is_ordered = 1 << bits - 1, setting(scheme, "actorder") in ("group", "dynamic", "true")
     codes = fields(data, bits)[:, :depth] if data.dtype is torch.int32 else data.view(torch.uint8) ^ middle
-    zero = None if scheme.get("symmetric", True) else tensors[".weight_zero_point"]
+    zero = tensors.get(".weight_zero_point") if scheme.get("symmetric", True) else tensors[".weight_zero_point"]
     if zero is not None and zero.dtype is torch.int32:
         zero = fields(zero.T, bits).T[: len(codes)].contiguous()
     elif zero is not None:
         zero = (zero.reshape(-1, scale.shape[1]).int() + middle).to(torch.uint8).expand_as(scale).contiguous()
-    if block[0] != 1:
-        raise ValueError(f"its integers are in blocks of {block}, and Tilewright reads only groups within a row")
-    g_idx = tensors[".weight_g_idx"] if _is_ordered(scheme) else None
-    return packing.integer_weight(codes, bits, scale, zero, block[1], g_idx)
+    g_idx = tensors[".weight_g_idx"] if is_ordered else tensors.get(".weight_g_idx")
+    is_unset = g_idx is None or (g_idx == -1).all()
+    return packing.integer_weight(codes, bits, scale, zero, block[1], None if is_unset else g_idx)
 
 
 def _merged(weight: PortableWeight) -> PortableWeight:
@@ -119,6 +115,8 @@ def _merged(weight: PortableWeight) -> PortableWeight:
 def write(weights: Weights, plain: list[str]) -> Written:
     if not packing.are_linear(weights):
         return None
+    if any(".experts." in name and each.q.tensor_scale is not None for name, each in weights.items()):
+        return None  # transformers would load them without their global scales, and say nothing
     # Its groups must divide the rows. Cutting all alike leaves one scheme, which engines need to fuse layers.
     depths = [
         each.q.shape[1] for each in weights.values() if each.q.dtype in packing.INTEGERS and each.block[1] == _GROUP

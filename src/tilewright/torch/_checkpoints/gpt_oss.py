@@ -15,8 +15,8 @@ def check(config: Config) -> None:
     """It has no variants."""
 
 
-def read(tensors: Tensors, config: Config) -> PortableWeight:
-    blocks, scales = (expect(tensors, name, torch.uint8) for name in SUFFIXES)
+def read(name: str, tensors: Tensors, config: Config) -> PortableWeight:
+    blocks, scales = (expect(tensors, part, torch.uint8) for part in SUFFIXES)
     return replace(PortableWeight.of(blocks.flatten(-2), scales, (1, 32), "e2m1x2"), is_transposed=True)
 
 

@@ -23,9 +23,9 @@ def check(config: Config) -> None:
     packing.require(config, "bits", among=("4", "8"))
 
 
-def read(tensors: Tensors, config: Config) -> PortableWeight:
+def read(name: str, tensors: Tensors, config: Config) -> PortableWeight:
     """The config may give each layer other bits and groups, so the tensors are asked."""
-    codes, zeros = (expect(tensors, name, torch.int32) for name in (".qweight", ".qzeros"))
+    codes, zeros = (expect(tensors, part, torch.int32) for part in (".qweight", ".qzeros"))
     scales = tensors[".scales"].T.contiguous()
     width, groups = scales.shape
     if (bits := 32 * zeros.shape[1] // width) not in _ONES:

@@ -34,8 +34,8 @@ class Layout(Protocol):
     def check(self, config: Config) -> None:
         """Raise ValueError for a variant that it cannot read."""
 
-    def read(self, tensors: Tensors, config: Config) -> PortableWeight:
-        """One weight, from its tensors by their suffixes."""
+    def read(self, name: str, tensors: Tensors, config: Config) -> PortableWeight:
+        """The weight of this name, from its tensors by their suffixes."""
 
     def write(self, weights: Weights, plain: list[str]) -> Written:
         """The tensors and the config for these weights beside those plain layers; None if they do not fit it."""
@@ -80,7 +80,7 @@ class StoredWeight:
     def to(self, device: Any, dtype: torch.dtype) -> InTransit:
         tensors = {suffix: each[...].to(device) for suffix, each in self.tensors.items()}
         try:
-            weight = self.layout.read(tensors, self.config)
+            weight = self.layout.read(self.name, tensors, self.config)
         except KeyError as error:
             raise ValueError(
                 f"the {self.layout.METHOD} weight {self.name} lacks its {error.args[0] or 'codes'}"

@@ -1,5 +1,6 @@
 """What `from_pretrained` does. transformers builds the model and renames its weights, which we read for it."""
 
+import os
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -19,7 +20,7 @@ from tilewright.torch._checkpoints import own
 from tilewright.torch._checkpoints.files import Repository, StoredTensor
 from tilewright.torch._checkpoints.layouts import StoredWeight, layout_for, parameters
 from tilewright.torch._checkpoints.packing import Config
-from tilewright.torch._checkpoints.quantizer import Loading, Settings
+from tilewright.torch._checkpoints.quantizer import Loading, QuantizerConfig, with_separate_experts
 from tilewright.torch._quantized.frozen import FrozenWeight
 from tilewright.torch._quantized.layers import PREFIX
 from tilewright.torch._quantized.portable import VERSION
@@ -34,6 +35,8 @@ _SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq
 def load(name: str, scheme: Scheme | None, skip: str | Iterable[str] | None, options: dict[str, Any]) -> nn.Module:
     if refused := [each for each in _REFUSED if options.get(each)]:
         raise TypeError(f"tw.torch.from_pretrained does not take {refused[0]}")
+    if name.startswith((os.sep, os.curdir)) and not os.path.isdir(name):  # which the Hub would call a bad name
+        raise FileNotFoundError(f"there is no folder {name}")
     repository = Repository(name, {each: options.pop(each) for each in _FOR_THE_HUB if each in options})
     dtype, old_dtype = options.pop("dtype", None), options.pop("torch_dtype", None)
     variant, trusts = options.pop("variant", None), options.pop("trust_remote_code", False)
@@ -43,16 +46,16 @@ def load(name: str, scheme: Scheme | None, skip: str | Iterable[str] | None, opt
     stored, widened = repository.tensors(variant), list[str]()
     if quantization is None and any(f".{PREFIX}" in key and key.endswith(".format") for key in stored):
         quantization = {"quant_method": own.METHOD, "version": VERSION}  # only a part of the model was quantised
-    if quantization is not None and scheme:
-        raise ValueError(f"{name} is already quantised: leave out weights, and call tw.torch.quantize for the rest")
     state = parameters(stored, quantization, widened)
+    if scheme and any(isinstance(each, StoredWeight) for each in state.values()):
+        raise ValueError(f"{name} is already quantised: leave out weights, and call tw.torch.quantize for the rest")
 
     if scheme:
         loading = Loading(scheme, partial(_sizes_in_scheme, scheme, skip))
     else:
         loading = Loading(None, partial(_sizes_as_stored, state, options.get("key_mapping")))
     if scheme or quantization is not None:
-        options["quantization_config"] = Settings(loading)
+        options["quantization_config"] = QuantizerConfig(loading)
     if (dtype := dtype or old_dtype or "auto") == "auto":
         dtypes = (each.dtype for each in state.values() if isinstance(each, StoredTensor))
         dtype = config.dtype or next(filter(None, dtypes), torch.get_default_dtype())
@@ -96,8 +99,7 @@ def _taken_from(config: Any) -> Config | None:
     """Its `quantization_config`, without which transformers leaves the quantised weights to us."""
     holders = config, config.get_text_config(decoder=True)
     found = [vars(each).pop(name, None) for name in ("quantization_config", "compression_config") for each in holders]
-    first: Any = next(filter(None, found), None)
-    return first.to_dict() if hasattr(first, "to_dict") else first
+    return next((dict(each) for each in found if each), None)
 
 
 def _beside(repository: Repository) -> Config | None:
@@ -135,7 +137,8 @@ def _sizes_in_scheme(scheme: Scheme, skip: str | Iterable[str] | None, model: nn
 
 
 def _sizes_as_stored(state: Mapping[str, Any], key_mapping: Any, model: nn.Module) -> dict[str, float]:
-    conversions, blanks = get_model_conversion_mapping(model, key_mapping), model.state_dict()
+    conversions = with_separate_experts(get_model_conversion_mapping(model, key_mapping), model)
+    blanks = model.state_dict()
     steps = [[each for each in conversions if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)]
     sizes = Counter[str]()
     for key, weight in state.items():

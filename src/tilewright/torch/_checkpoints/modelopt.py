@@ -13,7 +13,7 @@ def check(config: Config) -> None:
     packing.require(config.get("quantization", config), "quant_algo", among=("nvfp4", "w4a16_nvfp4"))
 
 
-def read(tensors: Tensors, config: Config) -> PortableWeight:
+def read(name: str, tensors: Tensors, config: Config) -> PortableWeight:
     data, scale = expect(tensors, ".weight", torch.uint8), expect(tensors, ".weight_scale", torch.float8_e4m3fn)
     block = 1, config.get("quantization", config).get("group_size") or 16
     return PortableWeight.of(data, scale, block, "e2m1x2", tensor_scale=tensors[".weight_scale_2"].float())

@@ -22,7 +22,7 @@ def check(config: Config) -> None:
     packing.require(config, "bnb_4bit_quant_type", among=("nf4",), default="fp4")
 
 
-def read(tensors: Tensors, config: Config) -> PortableWeight:
+def read(name: str, tensors: Tensors, config: Config) -> PortableWeight:
     state, scales = json.loads(bytes(tensors[_STATE].tolist())), tensors[".absmax"]
     if not torch.allclose(tensors[".quant_map"].float().cpu(), torch.tensor(NF4_LEVELS, dtype=torch.float32)):
         raise ValueError("its quant_map is not NF4's")

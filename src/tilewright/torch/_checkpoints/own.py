@@ -12,7 +12,7 @@ def check(config: Config) -> None:
         raise ValueError(f"its format has the version {config.get('version')}, not {VERSION}: upgrade Tilewright")
 
 
-def read(tensors: Tensors, config: Config) -> PortableWeight:
+def read(name: str, tensors: Tensors, config: Config) -> PortableWeight:
     return PortableWeight.from_tensors({suffix[1:]: each for suffix, each in tensors.items()})
 
 

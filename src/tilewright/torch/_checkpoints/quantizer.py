@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import ConversionOps
+from transformers.core_model_loading import Concatenate, ConversionOps, MergeModulelist, WeightConverter
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -15,6 +15,7 @@ from tilewright.formats.schemes import Scheme
 from tilewright.torch._checkpoints import own
 from tilewright.torch._checkpoints.saving import saved
 from tilewright.torch._checkpoints.transit import InTransit
+from tilewright.torch._model_experts import matrix_names
 from tilewright.torch._quantized.frozen import FrozenWeight
 from tilewright.torch._quantized.layers import QuantizedLayer, freeze, is_conv1d, is_transposed, thaw, weight_names
 from tilewright.torch._quantized.portable import VERSION, PortableWeight
@@ -82,7 +83,7 @@ def _turned(weight: PortableWeight, is_transposed: bool) -> PortableWeight | Non
 
 
 @register_quantization_config(own.METHOD)
-class Settings(QuantizationConfigMixin):  # type: ignore[misc]
+class QuantizerConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """What tells transformers to use `Quantizer`, and carries a `Loading` to it."""
 
     def __init__(self, loading: Loading | None = None, **_: Any) -> None:
@@ -117,7 +118,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         return loading
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: nn.Module) -> list[Any]:
-        return weight_conversions
+        return with_separate_experts(weight_conversions, model)
 
     def _process_model_after_weight_loading(self, model: nn.Module, **_: Any) -> None:
         self.quantization_config.loading = None
@@ -155,9 +156,22 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         return model
 
 
+def with_separate_experts(conversions: list[Any], model: nn.Module) -> list[Any]:
+    """Quantisers save each expert by itself under these names, whichever way its model was published."""
+    modules = [each for each in model.modules() if matrix_names(each)]
+    if not modules or not all(x.has_gate and x.is_concatenated and not x.is_transposed for x in modules):
+        return conversions
+    gate, up, down = (f"experts.*.{name}_proj.weight" for name in ("gate", "up", "down"))
+    return [
+        *conversions,
+        WeightConverter([gate, up], "experts.gate_up_proj", [MergeModulelist(dim=0), Concatenate(dim=1)]),
+        WeightConverter(down, "experts.down_proj", [MergeModulelist(dim=0)]),
+    ]
+
+
 def adopt(model: nn.Module) -> None:
     """Have `save_pretrained` of each of transformers' models in this one write its quantised layers."""
     for module in model.modules():
         is_new = isinstance(module, PreTrainedModel) and getattr(module, "hf_quantizer", None) is None
         if is_new and any(isinstance(each, FrozenWeight) for each in module.modules()):
-            module.hf_quantizer = Quantizer(Settings(), pre_quantized=False)
+            module.hf_quantizer = Quantizer(QuantizerConfig(), pre_quantized=False)

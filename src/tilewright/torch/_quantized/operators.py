@@ -35,7 +35,9 @@ def _shape(x: Tensor, bias: Tensor | None, parts: list[Tensor], format: str, tra
 
 
 def _kernel(x: Tensor, bias: Tensor | None, parts: list[Tensor], format: str, transposes: bool, invariant: bool) -> Any:
-    _shape(x, bias, parts, format, transposes, invariant)
+    shape = _shape(x, bias, parts, format, transposes, invariant)
+    if x.is_meta:
+        return x.new_empty(shape)
     weight = restored(None, parts, format, transposes)
     return matmul(x, weight, bias=bias, math=math_for(x), batch_invariant=invariant)
 
