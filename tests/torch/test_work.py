@@ -115,12 +115,12 @@ def test_a_checkpoint_skips_its_last_product_as_torchs_does(monkeypatch, device,
         return [each.grad for each in model.parameters()]
 
     torchs, products, matmul = flops(step), [], _matmul.products.matmul
-    tw.torch.accelerate(model)
+    tw.torch.accelerate(model, batch_invariant=True)  # which leaves nothing to torch
     assert flops(step) == torchs == 7 * 32768
     expected = step(checkpointed=False)
     monkeypatch.setattr(_matmul.products, "matmul", lambda *x, **options: products.append(1) or matmul(*x, **options))
     assert_close(step(), expected, rtol=0, atol=0)
-    assert len(products) == 3  # of the forward passes; the backward one takes the warm path
+    assert len(products) == 7
 
 
 def test_second_derivatives_pass_through_a_checkpoint():

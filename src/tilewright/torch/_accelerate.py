@@ -14,29 +14,76 @@ from tilewright.torch._quantized.layers import QuantizedLayer
 _Model = TypeVar("_Model", bound=nn.Module)
 _Swaps = dict[type[nn.Module], type[nn.Module]]  # from a class to our subclass of it
 _NAMES_SHOWN = 3
+_WRAPPED = "base_layer"  # what peft's adapters call the layer that they add to
+_FOLLOWED = "_tilewright_batch_invariant"
 
 
-def accelerate(model: _Model) -> _Model:
-    """Make each `torch.nn.Linear` and each `Conv1D` of transformers in a model use our kernels, and return the model.
+def accelerate(model: _Model, *, batch_invariant: bool = False) -> _Model:
+    """Run a model's linear layers and experts on our kernels wherever those are faster, and return the model.
 
-    The state dict, tied weights, hooks and optimisers stay as they are. A warning names the linear layers whose
-    products stay with torch, such as subclasses, which may compute something else.
+    A fixed rule leaves the other products to torch, and `coverage` shows which. The state dict, tied weights, hooks and
+    optimisers stay as they are, and peft's adapters that are added later are reached too. A warning names the linear
+    layers that cannot be, such as subclasses, which may compute something else.
+
+    Args:
+        model: Any module. Its `nn.Linear` layers, and transformers' `Conv1D` and experts, are changed in place.
+        batch_invariant: Run all their products on our kernels, so that a row's bits do not depend on the other rows.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if not isinstance(batch_invariant, bool):
+        raise TypeError(f"batch_invariant must be True or False, not {batch_invariant!r}")
+    _reach(model, batch_invariant)
+    for wrapper in model.modules():
+        if _is_reached(wrapper._modules.get(_WRAPPED)):
+            _follow(wrapper, batch_invariant)
+    use_our_experts(model, batch_invariant)
+    if left := _left_to_torch(model, _swaps()):
+        warnings.warn(f"tw.torch.accelerate leaves to torch {'; '.join(left)}", stacklevel=2)
+    return model
+
+
+def _swaps() -> _Swaps:
     swaps: _Swaps = {nn.Linear: Linear}
     if "transformers.pytorch_utils" in sys.modules:
         from tilewright.torch._transformers import Conv1D
 
         swaps[Conv1D.__bases__[0]] = Conv1D
+    return swaps
+
+
+def _reach(model: nn.Module, batch_invariant: bool) -> None:
+    swaps = _swaps()
     for module in model.modules():
         bypass_fused_path(module)
         if type(module) in swaps:
             _swap(module, swaps[type(module)])
-    use_our_experts(model)
-    if left := _left_to_torch(model, swaps):
-        warnings.warn(f"tw.torch.accelerate leaves to torch {'; '.join(left)}", stacklevel=2)
-    return model
+            module._is_selective = True
+        if isinstance(module, (*swaps.values(), QuantizedLayer)):
+            vars(module)["batch_invariant"] = batch_invariant
+
+
+def _is_reached(layer: nn.Module | None) -> bool:
+    return isinstance(layer, (*_swaps().values(), QuantizedLayer)) and "batch_invariant" in vars(layer)
+
+
+def _follow(adapter: nn.Module, batch_invariant: bool) -> None:
+    """Have the layers that are put into it from now on accelerated too."""
+    for module in adapter.modules():
+        if module is adapter or isinstance(module, nn.ModuleDict):
+            vars(module)[_FOLLOWED] = batch_invariant
+
+
+@nn.modules.module.register_module_module_registration_hook  # type: ignore[untyped-decorator]
+def _on_adoption(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """peft wraps a layer, and then fills the wrapper's dictionaries with layers of its own."""
+    if child is None:
+        return
+    if name == _WRAPPED and _is_reached(child):
+        _follow(parent, child.batch_invariant)
+    elif _FOLLOWED in vars(parent) and name != _WRAPPED:
+        _reach(child, batch_invariant := vars(parent)[_FOLLOWED])
+        _follow(child, batch_invariant)
 
 
 def _swap(module: nn.Module, kind: type[nn.Module]) -> None:
@@ -46,6 +93,14 @@ def _swap(module: nn.Module, kind: type[nn.Module]) -> None:
     for name, value in vars(module).items():
         if isinstance(value, MethodType) and value == old:
             vars(module)[name] = MethodType(kind.forward, module)
+
+
+def why_unreached(module: nn.Module) -> str | None:
+    """For a linear layer that is not ours."""
+    if type(module) in (swaps := _swaps()):
+        return "it has not been accelerated"
+    reason = None if isinstance(module, nn.TransformerEncoder) else _reason(module, swaps)
+    return reason and f"accelerate cannot reach {reason}"
 
 
 def _left_to_torch(model: nn.Module, swaps: _Swaps) -> list[str]:

@@ -16,6 +16,11 @@ def region(tensor: Tensor) -> str | None:
     return device if torch.is_autocast_enabled(device) else None
 
 
+def dtype_for(tensor: Tensor) -> Any:
+    """The type that a region gives a tensor of floats, or None."""
+    return torch.get_autocast_dtype(device) if (device := region(tensor)) and tensor.itemsize < 8 else None
+
+
 def cast(given: Any, device: str) -> Any:
     """To the region's type, unless it is f64 or no tensor of floats."""
     is_eligible = isinstance(given, Tensor) and given.is_floating_point() and given.itemsize < 8

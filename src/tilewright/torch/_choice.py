@@ -1,6 +1,9 @@
 """Which calls our kernels take, and which are left to torch. It is a fixed rule, since timing would vary the bits."""
 
+import platform
+from functools import cache
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +12,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn import Parameter
 
 from tilewright.targets.amd.chips import AMD_CHIPS, AMD_RELATIVES
+from tilewright.torch import _autocast
+from tilewright.torch._operator import needs_gradient
 from tilewright.torch._sharding import SHARDED_KINDS
 
 TUNED, UNTUNED, UNSUPPORTED = "tuned", "untuned", "unsupported"
@@ -18,6 +23,11 @@ TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _KINDS = (Tensor, Parameter, FakeTensor, FunctionalTensor, *SHARDED_KINDS)
 # Vendor libraries pad such matrices to a large tile, and ours are bound by memory on any chip.
 _SMALL_SIDE, _LARGE_BATCH = 32, 1024
+# Up to so many rows a product is bound by reading its weight. Beyond them, vendors' libraries are near the peak.
+_FEW_ROWS = {"cpu": 16, "cuda": 128}
+# With gradients a layer's time on the host is about torch's, or a little over. So many flops outlast it severalfold.
+_FLOPS_TO_TRAIN = {"cpu": 1 << 24, "cuda": 1 << 33}
+_SHALLOW = 128  # under this K, splitting f32 for the tensor cores costs what it gains
 
 _standings: dict[torch.device, str] = {}
 
@@ -49,11 +59,55 @@ def _are_readable(tensors: tuple[Tensor | None, ...]) -> bool:
     return True
 
 
-def takes_product(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
+def takes_product(a: Tensor, b: Tensor, bias: Tensor | None, batch_invariant: bool = False) -> bool:
     if not _are_readable((a, b, bias)):
         return False
     found = standing(a.device)
-    return found == TUNED or (found == UNTUNED and _is_many_small(a, b))
+    return found == TUNED or (found == UNTUNED and (batch_invariant or _is_many_small(a, b)))
+
+
+class Ruling(NamedTuple):
+    is_ours: bool
+    why: str
+
+
+def ruling(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    is_linear: bool,
+    batch_invariant: bool,
+    is_selective: bool,
+) -> Ruling:
+    """Who runs an eager product. One that `is_selective` is ours only where docs/performance.md shows a gain."""
+    if not _are_readable((a, b, bias)):
+        return Ruling(False, "we have no kernel for such tensors")
+    if not takes_product(a, b, bias, batch_invariant):
+        return Ruling(False, f"this device is {standing(a.device)}")
+    if batch_invariant or not is_selective:
+        return Ruling(True, "batch_invariant=True" if batch_invariant else "it was asked for")
+    if b.ndim != 2 or not a.ndim:
+        return Ruling(False, "it is not a product of rows by a matrix")
+    rows, (n, k) = prod(a.shape[:-1]), b.shape if is_linear else b.shape[::-1]
+    trains, size = needs_gradient(a, b, bias), (_autocast.dtype_for(a) or a.dtype).itemsize
+    if trains and 2 * rows * n * k < _FLOPS_TO_TRAIN[a.device.type]:
+        return Ruling(False, "it is small, and needs gradients")
+    if a.is_cpu and size == 2:
+        return Ruling(False, "this processor has matrix units") if _has_matrix_units() else Ruling(True, "16 bits")
+    if a.is_cuda and size < 8 and (n * size % 16 or k * size % 16):
+        return Ruling(True, "unaligned rows")
+    if a.is_cuda and size == 4 and k >= _SHALLOW and math_for(a) != "tf32":
+        return Ruling(True, "f32 on the tensor cores")
+    if rows <= _FEW_ROWS[a.device.type] and not trains:
+        return Ruling(True, "few rows")
+    return Ruling(False, "torch is as fast in training" if trains else "torch is as fast with many rows")
+
+
+@cache
+def _has_matrix_units() -> bool:
+    """AMX, or what Arm's processors may have. torch uses them for 16 bits, and we do not."""
+    return platform.machine().lower() not in ("x86_64", "amd64") or bool(torch.cpu._is_amx_tile_supported())
 
 
 def _is_many_small(a: Tensor, b: Tensor) -> bool:

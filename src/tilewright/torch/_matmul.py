@@ -1,6 +1,6 @@
 """The product as an operator, and its gradient."""
 
-from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -9,92 +9,56 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from tilewright.arrays.view import View
 from tilewright.products import matmul as products
-from tilewright.runtime.dispatch import run
 from tilewright.torch import _autocast, _sharding
 from tilewright.torch._activations import ACTIVATIONS, TOLD_BY_RESULT, activate, code_of, gradient_before
-from tilewright.torch._choice import TUNED, TYPES, math_for, standing, takes_product
+from tilewright.torch._choice import math_for, takes_product
 from tilewright.torch._operator import (
-    PLAIN_KINDS,
     Formula,
     Operator,
     apply_saving_first,
     check_alike,
     check_tensor,
-    is_watched,
     needs_gradient,
 )
 
 
-def matmul(a: Tensor, b: Tensor, *, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
-    """`activation(a @ b + bias)`, with gradients. Shapes follow `torch.matmul`, and `bias` broadcasts to the result.
-
-    `activation` is "relu", "gelu", "gelu_tanh", "silu" or "sigmoid".
-    """
-    if (result := _plain_product(a, b, bias, activation, False)) is not None:
-        return result
-    check_tensor(a, "a")
+def through_operator(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    activation: str | None = None,
+    is_linear: bool = False,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """The way that serves every tensor, tracer and mode. With `is_linear`, b is a weight of [N, K]."""
+    check_tensor(a, "input" if is_linear else "a")
     check_tensor(b, "b")
     check_tensor(bias, "bias", optional=True)
-    if takes_product(a, b, bias):
-        return _product(a, b, bias, activation)
+    if not takes_product(a, b, bias, batch_invariant):
+        return by_torch(a, b, bias, activation, is_linear)
+    if is_linear:
+        if not is_compiling() and (device := _autocast.region(a)):
+            b = _autocast.cached_cast(b, device)  # its transpose is a new tensor each time
+        b = b.t()
+    operator, code = _INVARIANT_MATMUL if batch_invariant else _MATMUL, code_of(activation)
+    if code and _sharding.splits_last_axis(a):
+        # An activation needs whole sums. Adding them up moves less than gathering the factors would.
+        return activate(operator((a, b, bias), 0), activation)
+    return operator((a, b, bias), code)
+
+
+def by_torch(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None, is_linear: bool) -> Tensor:
+    """A layer's product reaches it as `linear`, which is all that some kinds of weight implement."""
+    if is_linear:
+        return activate(functional.linear(a, b, bias), activation)
     return _composite(a, b, bias, code_of(activation))
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    """What is left to torch reaches it as `linear`, which is all that some kinds of weight implement."""
-    if (result := _plain_product(x, weight, bias, activation, True)) is not None:
-        return result
-    check_tensor(x, "input")
-    if takes_product(x, weight, bias):
-        if not is_compiling() and (device := _autocast.region(x)):
-            weight = _autocast.cached_cast(weight, device)  # its transpose is a new tensor each time
-        return _product(x, weight.t(), bias, activation)
-    return activate(functional.linear(x, weight, bias), activation)
-
-
-class _Linear(products.Matmul):
-    """b is passed as a weight is kept, which spares each call its transpose."""
-
-    def __init__(self, views: dict[str, View], *rest: Any) -> None:
-        if len((weight := views["b"]).shape) > 2:
-            raise ValueError("a weight has at most two axes")
-        super().__init__(views | {"b": replace(weight, shape=weight.shape[::-1], strides=weight.strides[::-1])}, *rest)
-
-
-def _plain_product(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None, is_linear: bool) -> Tensor | None:
-    """For plain tensors that need no gradient. A model that decodes makes hundreds a token, and waits on the host.
-
-    None for a call that has to go the long way, which also says what is wrong with a bad one.
-    """
-    if is_compiling() or type(a) not in PLAIN_KINDS or type(b) not in PLAIN_KINDS:
-        return None
-    if (dtype := a.dtype) is not b.dtype or dtype not in TYPES or standing(a.device) != TUNED:
-        return None
-    if bias is not None and (type(bias) not in PLAIN_KINDS or bias.dtype is not dtype):
-        return None
-    if needs_gradient(a, b, bias) or is_watched() or torch._C._is_any_autocast_enabled():
-        return None
-    arrays = {"a": a, "b": b} if bias is None else {"a": a, "b": b, "bias": bias}
-    try:
-        settings = ((), None, None, activation, math_for(a), None, False, None)
-        return run(_Linear if is_linear else products.Matmul, arrays, (), settings)
-    except (RuntimeError, TypeError, ValueError):
-        return None
-
-
-def _product(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    code = code_of(activation)
-    if code and _sharding.splits_last_axis(a):
-        # An activation needs whole sums. Adding them up moves less than gathering the factors would.
-        return activate(_MATMUL((a, b, bias), 0), activation)
-    return _MATMUL((a, b, bias), code)
-
-
-def _kernel(a: Tensor, b: Tensor, bias: Tensor | None, activation: int) -> Tensor:
+def _kernel(a: Tensor, b: Tensor, bias: Tensor | None, activation: int, batch_invariant: bool) -> Tensor:
     check_alike(a, "a", b=b, bias=bias)
-    return products.matmul(a, b, bias=bias, activation=ACTIVATIONS[activation], math=math_for(a))
+    options: Any = {"activation": ACTIVATIONS[activation], "math": math_for(a), "batch_invariant": batch_invariant}
+    return products.matmul(a, b, bias=bias, **options)
 
 
 def _shape(a: Tensor, b: Tensor, bias: Tensor | None, activation: int) -> tuple[int, ...]:
@@ -153,7 +117,7 @@ class _Matmul(torch.autograd.Function):  # type: ignore[misc]
             grad, b = grad.unsqueeze(-1), b.unsqueeze(-1) if for_a else None
         if len(a_shape) == 1:
             grad, a = grad.unsqueeze(-2), a.unsqueeze(0) if for_b else None
-        grad_a = matmul(grad, b.transpose(-1, -2)).sum_to_size(a_shape) if for_a else None
+        grad_a = through_operator(grad, b.transpose(-1, -2), None).sum_to_size(a_shape) if for_a else None
         grad_b = None
         if for_b:
             grad_b = _gradient_of_b(a, grad, len(b_shape) <= 2, ctx.b_is_transposed)
@@ -166,16 +130,21 @@ def _gradient_of_b(a: Tensor, grad: Tensor, is_shared: bool, is_transposed: bool
         rows = prod(a.shape[:-1])  # so that the sum over the batch is part of the product's own
         a, grad = a.reshape(rows, a.shape[-1]), grad.reshape(rows, grad.shape[-1])
     if is_transposed:  # autograd would copy a weight's gradient if it did not lie as the weight does
-        return matmul(grad.transpose(-1, -2), a).transpose(-1, -2)
-    return matmul(a.transpose(-1, -2), grad)
+        return through_operator(grad.transpose(-1, -2), a, None).transpose(-1, -2)
+    return through_operator(a.transpose(-1, -2), grad, None)
 
 
-_MATMUL = Operator(
-    "matmul(Tensor a, Tensor b, Tensor? bias, int activation) -> Tensor",
-    kernel=_kernel,
-    shape=_shape,
-    flops=_flops,
-    composite=_composite,
-    differentiate=_differentiate,
-)
-_sharding.register(_MATMUL.overload, _sharding.product_rules)
+def _operator(name: str, batch_invariant: bool) -> Operator:
+    operator = Operator(
+        f"{name}(Tensor a, Tensor b, Tensor? bias, int activation) -> Tensor",
+        kernel=partial(_kernel, batch_invariant=batch_invariant),
+        shape=_shape,
+        flops=_flops,
+        composite=_composite,
+        differentiate=_differentiate,
+    )
+    _sharding.register(operator.overload, _sharding.product_rules)
+    return operator
+
+
+_MATMUL, _INVARIANT_MATMUL = _operator("matmul", False), _operator("invariant_matmul", True)

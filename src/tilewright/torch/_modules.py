@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from tilewright.torch._activations import code_of
 from tilewright.torch._interaction import checked_options, dot_interaction
-from tilewright.torch._matmul import linear
+from tilewright.torch._warm import product
 
 # torch.fx, which torchrec's pipelines use, records these as calls: its proxies cannot tell their types or devices.
-torch.fx.wrap("linear")
+torch.fx.wrap("product")
 torch.fx.wrap("dot_interaction")
 
 
@@ -21,6 +21,7 @@ class Linear(nn.Linear):  # type: ignore[misc]
     """
 
     activation: str | None = None
+    batch_invariant = _is_selective = False  # as `accelerate` sets them
 
     def __init__(
         self,
@@ -37,7 +38,11 @@ class Linear(nn.Linear):  # type: ignore[misc]
         self.activation = activation
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, self.activation)
+        try:  # `self.weight` takes a Python call, after a failed look-up
+            weight, bias = self._parameters["weight"], self._parameters["bias"]
+        except KeyError:  # as after pruning, and under FSDP
+            weight, bias = self.weight, self.bias
+        return product(input, weight, bias, self.activation, True, self.batch_invariant, self._is_selective)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}"
