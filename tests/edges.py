@@ -306,7 +306,7 @@ def products_on_a_gpu(memory, family):
 def groups_on_a_gpu(memory, family):
     """The family's instances take turns, in the order of their names."""
     own = [each for each in instances_for(running_target(memory.target).chip) if type(each).__name__ == family]
-    if names := sorted(each.name for each in own if each.takes_groups):
+    if names := sorted(each.name for each in own if each.takes_domains):
         starts = (turn * len(names) // len(GPU_CUTS) for turn in range(len(GPU_CUTS)))
         ran = [multiply_groups(memory, cut, names[at:] + names[:at]) for cut, at in zip(GPU_CUTS, starts, strict=True)]
         assert any(ran), f"no grouped case suits the family {family}: add one"

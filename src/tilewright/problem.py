@@ -38,6 +38,18 @@ class Groups(NamedTuple):
         return axes.index(self.axis) if self.axis in axes else None
 
 
+class Triangle(NamedTuple):
+    """The domain of a square product of which one triangle is wanted, with the diagonal."""
+
+    is_upper: bool
+    is_hermitian: bool = False  # then its diagonal is real
+    may_overshoot: bool = False  # whether kernels may write the other triangle, which is overwritten afterwards
+
+    @property
+    def transposed(self) -> Triangle:
+        return self._replace(is_upper=not self.is_upper)
+
+
 @dataclass(frozen=True)
 class Form:
     """A product without its sizes."""
@@ -50,6 +62,7 @@ class Form:
     batch_rank: int
     math: str = "default"
     groups: Groups | None = None
+    triangle: Triangle | None = None
 
     def __hash__(self) -> int:
         return self._hash
@@ -163,6 +176,7 @@ class Gemm:
     math: str = "default"
     groups: Groups | None = None
     table: Matrix | None = None  # one row, with the groups' sizes or ends
+    triangle: Triangle | None = None
 
     @classmethod
     def reading(cls, a: Matrix, b: Matrix, out: Matrix, epilogue: Expression, inputs: Iterable[Matrix]) -> Gemm:
@@ -205,6 +219,11 @@ class Gemm:
     def _on(self, a: Matrix, b: Matrix, out: Matrix, *inputs: Matrix) -> Gemm:
         return replace(self, a=a, b=b, out=out, inputs=inputs)
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether its domain is the whole of every matrix."""
+        return self.groups is None and self.triangle is None
+
     @cached_property
     def is_indirect(self) -> bool:
         return any(each.indirect for each in self.matrices)
@@ -221,9 +240,8 @@ class Gemm:
 
     @cached_property
     def flops(self) -> int:
-        return (
-            (8 if self.form.accumulator.is_complex else 2) * self.form.products * self.batch * self.m * self.n * self.k
-        )
+        results = self.n * (self.n + 1) // 2 if self.triangle else self.m * self.n
+        return (8 if self.form.accumulator.is_complex else 2) * self.form.products * self.batch * results * self.k
 
     @cached_property
     def bytes_moved(self) -> int:
@@ -240,7 +258,8 @@ class Gemm:
         inputs = tuple((each.slot, each.broadcast_access) for each in self.inputs)
         out = self.out.access.unaligned  # kernels test the result's alignment as they run
         a, b = self._access(self.a, (M, K)), self._access(self.b, (K, N))
-        return _shared_form(a, b, out, self.epilogue, inputs, len(self.batch_shape), self.math, self.groups)
+        domain = self.groups, self.triangle and self.triangle._replace(is_hermitian=False)  # which a launch says
+        return _shared_form(a, b, out, self.epilogue, inputs, len(self.batch_shape), self.math, *domain)
 
     def _access(self, factor: Matrix, axes: tuple[int, int]) -> Access:
         """A group may start anywhere in a line."""
@@ -271,6 +290,8 @@ class Gemm:
         """The same work, as outᵀ = bᵀ @ aᵀ."""
         inputs = tuple(each.transposed for each in self.inputs)
         turned = self._on(self.b.transposed, self.a.transposed, self.out.transposed, *inputs)
+        if self.triangle:
+            return replace(turned, triangle=self.triangle.transposed)
         return replace(turned, groups=self.groups.transposed) if self.groups else turned
 
     def part(self, axis: int, start: int, stop: int) -> Gemm:
@@ -299,7 +320,9 @@ class Gemm:
         """
         problem = self
         if self.groups is None:
-            problem = self._on(*merge_batch(self.matrices))._rows_from_batch().transposed._rows_from_batch().transposed
+            problem = self._on(*merge_batch(self.matrices))
+        if self.is_dense:
+            problem = problem._rows_from_batch().transposed._rows_from_batch().transposed
         operand = promote(self.a.dtype, self.b.dtype)
         modes = ("ieee", "tf32", "bf16") if operand.part is f32 else ("ieee", "fast") * (operand.part is not f64)
         a, b, out = problem.a.settled(), problem.b.settled(), problem.out.settled()

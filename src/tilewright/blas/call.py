@@ -1,4 +1,4 @@
-"""All that a call says apart from its pointers and scalars, and the checks that need no more than that."""
+"""All that a call says apart from its pointers and scalars."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from tilewright.blas.enums import (
     DTYPES,
     BlasError,
     DataType,
+    Fill,
     GemmAlgo,
     GemmFlags,
     Operation,
@@ -25,6 +26,7 @@ from tilewright.products.bench_lines import Fields, type_name
 COMPUTE_TYPES = (f16, f32, f64, i32, c64, c128)
 
 _LETTERS = {Operation.N: "N", Operation.T: "T", Operation.C: "C"}
+_FILLS: dict[Fill | None, str] = {Fill.upper: "U", Fill.lower: "L"}
 
 
 class Operand(NamedTuple):
@@ -56,6 +58,7 @@ class Call:
     algo: int
     solution_index: int
     flags: int
+    fill: Fill | None  # the triangle of C that is wanted
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -64,11 +67,16 @@ class Call:
     @property
     def outline(self) -> tuple[object, ...]:
         """All but its sizes."""
-        return self.function, self.operations, self.types, self.algo, self.solution_index, self.flags
+        return self.function, self.operations, self.types, self.algo, self.solution_index, self.flags, self.fill
 
     def resized(self, size: Callable[[int], int]) -> Call:
         m, n, k, batch, *rest = map(size, self.sizes)
         return replace(self, m=m, n=n, k=k, batch=batch, leading=(*rest[:4],), steps=(*rest[4:],))
+
+    @cached_property
+    def routine(self) -> str:
+        """gemm, gemmt, syrk or herk. The last two have A for B, and the opposite operation."""
+        return self.function.partition("_")[0]
 
     @cached_property
     def is_ex(self) -> bool:
@@ -76,7 +84,7 @@ class Call:
 
     @cached_property
     def has_pointer_arrays(self) -> bool:
-        return self.function.startswith("gemm_batched")
+        return self.function.startswith(f"{self.routine}_batched")
 
     @cached_property
     def compute(self) -> DType | None:
@@ -94,24 +102,16 @@ class Call:
         results = (operand(place, Operation.N, self.m, self.n) for place in (2, 3))
         return operand(0, self.operations[0], self.m, self.k), operand(1, self.operations[1], self.k, self.n), *results
 
-    def check(self) -> None:
-        for name, operation in zip(("trans_a", "trans_b"), self.operations, strict=True):
-            if operation is None:
-                raise BlasError(Status.invalid_value, f"{name} is no operation: use 'N', 'T', 'C' or 111, 112, 113")
-        for name, size in {"m": self.m, "n": self.n, "k": self.k, "batch_count": self.batch}.items():
-            if size < 0:
-                raise BlasError(Status.invalid_size, f"{name} is {size}, and cannot be negative")
-        for name, _, _, rows, _, leading, _, _ in self.operands:
-            if leading < rows:
-                raise BlasError(Status.invalid_size, f"ld{name} is {leading}, but {name} is stored with {rows} rows")
-        if any(abs(number) >> 63 for number in self.sizes):
-            raise BlasError(Status.invalid_size, "a size, a stride or an offset does not fit in 64 bits")
+    def scalar_type(self, compute: DType) -> DType:
+        """Of alpha and beta."""
+        return compute.part if self.routine == "herk" else compute
 
     def fields(self, compute: DType) -> Fields:
         """The options of its line in a log, but for the scalars and the handle's modes."""
         fields: dict[str, object] = {"m": self.m, "n": self.n, "k": self.k, "batch_count": self.batch}
         fields |= {"algo": int(self.algo), "solution_index": self.solution_index, "flags": int(self.flags)}
         fields |= dict.fromkeys(("r", "compute_type"), type_name(compute))
+        fields["uplo"] = _FILLS.get(self.fill, "invalid")
         for name, operation in zip("AB", self.operations, strict=True):
             fields[f"transpose{name}"] = _LETTERS.get(operation, "invalid")
         for name, each in zip("abcd", self.operands, strict=True):
@@ -121,7 +121,7 @@ class Call:
 
 
 def describe(function: str, names: tuple[Any, ...], numbers: tuple[Any, ...]) -> Call:
-    """`names` are the two operations, five types, algo and flags; `numbers` are the whole ones in `Call`'s order."""
+    """`names` are the two operations, five types, algo, flags and uplo; `numbers` are the others, in `Call`'s order."""
     try:
         return _describe(function, names, tuple(map(operator.index, numbers)))
     except TypeError as error:
@@ -131,13 +131,16 @@ def describe(function: str, names: tuple[Any, ...], numbers: tuple[Any, ...]) ->
 
 @lru_cache(1024)
 def _describe(function: str, names: tuple[Any, ...], numbers: tuple[int, ...]) -> Call:
-    trans_a, trans_b, *spellings, algo, flags = names
+    trans_a, trans_b, *spellings, algo, flags, uplo = names
     unknown = DataType.invalid if function.endswith("_ex") else None
     types = tuple(member_of(DataType, each) or unknown for each in spellings)
     if types[4] is not None and DTYPES.get(types[4]) not in COMPUTE_TYPES:
         offered = ", ".join(map(type_name, COMPUTE_TYPES))
         raise BlasError(Status.not_implemented, f"compute_type is {spellings[4]!r}: use one of {offered}")
     operations = member_of(Operation, trans_a), member_of(Operation, trans_b)
+    if function.startswith(("syrk", "herk")):
+        turned = Operation.C if function.startswith("herk") else Operation.T
+        operations = operations[0], turned if operations[0] is Operation.N else Operation.N
     (m, n, k, batch), leading, steps, solution_index = numbers[:4], numbers[4:8], numbers[8:12], numbers[12]
     choice = setting(GemmAlgo, algo, "algo"), solution_index, setting(GemmFlags, flags, "flags")
-    return Call(function, operations, m, n, k, batch, leading, steps, types, *choice)
+    return Call(function, operations, m, n, k, batch, leading, steps, types, *choice, member_of(Fill, uplo))

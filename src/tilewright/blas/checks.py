@@ -1,22 +1,18 @@
-"""rocBLAS's checks of the pointers, in its order, and then those that a bare pointer would not allow."""
+"""A call against rocBLAS's rules, and then the checks that a bare pointer would not allow."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.arrays.dtypes import DType, bf16, c64, c128, f16, f32, f64, i8, i32, u8
+from tilewright.arrays.dtypes import DType, u8
 from tilewright.arrays.view import Device, span
 from tilewright.blas.call import Call, Operand
-from tilewright.blas.enums import DTYPES, BlasError, Status
+from tilewright.blas.enums import DTYPES, BlasError, Operation, Status
 from tilewright.blas.pointers import Buffer, Flaw, Pointer, Scalar
+from tilewright.blas.rules import MIXES, OF_OPERANDS, OF_SIZES, PRECISIONS, passes
 from tilewright.planning.request import Number
 from tilewright.products.bench_lines import type_name
 from tilewright.symbolic import opaque
-
-_PRECISIONS = (f16, f32, f64, c64, c128)
-# The types of A and B, of C and D, and of alpha and beta
-_MIXES = {(dtype, dtype, dtype) for dtype in _PRECISIONS} | {(i8, i32, i32)}
-_MIXES |= {(narrow, result, f32) for narrow in (f16, bf16) for result in (narrow, f32)}
 
 
 class Given(NamedTuple):
@@ -38,23 +34,18 @@ class ScalarsNeeded(Exception):  # noqa: N818
 
 def has_work(call: Call, given: Given, device: Device) -> bool:
     """False for a quick return. Raises for a call that fails."""
-    call.check()
-    if 0 in (call.m, call.n, call.batch):
+    names = _names(call, given)
+    if not passes(OF_SIZES, names):
         return False
-    _require(given, "beta", *["alpha"] * (call.k > 0), *["d"] * call.is_ex)
+    if any(abs(number) >> 63 for number in call.sizes):
+        raise BlasError(Status.invalid_size, "a size, a stride or an offset does not fit in 64 bits")
     for name in ("alpha", "beta")[call.k == 0 :]:
         if not isinstance(scalar := getattr(given, name), Number):
-            _check_buffer(scalar, name, given.compute, device, 0, 1, allows_bytes=call.is_ex)
-
-    factors = ("a", "b") if call.k and given.alpha is not Number.ZERO else ()
-    if not call.is_ex and given.beta is Number.ONE and not factors:
-        return False
-    needed = (*["c"] * (not call.is_ex or given.beta is not Number.ZERO), *factors)
-    if isinstance(given.beta, Buffer) and any(getattr(given, name) is None for name in needed):
+            _check_buffer(scalar, name, call.scalar_type(given.compute), device, 0, 1, allows_bytes=call.is_ex)
+    if isinstance(given.beta, Buffer) and None in given[0 if call.k else 2 : 3]:
         raise ScalarsNeeded
-    _require(given, *needed)
-    if call.is_ex and given.in_place:
-        _check_in_place(*call.operands[2:])
+    if not passes(OF_OPERANDS, names):
+        return False
 
     for operand, pointer, dtype in zip(call.operands, given[:4], types_of(call, given.compute), strict=True):
         if isinstance(pointer, Buffer | Flaw):
@@ -70,32 +61,46 @@ def has_work(call: Call, given: Given, device: Device) -> bool:
 def types_of(call: Call, compute: DType) -> tuple[DType, ...]:
     """Of A, B, C and D, if they go together."""
     if not call.is_ex:
-        if compute not in _PRECISIONS:
-            offered = ", ".join(map(str, _PRECISIONS))
+        if compute not in PRECISIONS:
+            offered = ", ".join(map(str, PRECISIONS))
             raise BlasError(Status.not_implemented, f"the arrays hold {compute}: use {offered}, or an _ex function")
         return (compute,) * 4
     names = [each for each in call.types[:4] if each]
     a, b, c, d = dtypes = tuple(DTYPES.get(each, u8) for each in names)
-    if a is not b or c is not d or (a, c, compute) not in _MIXES:
+    if a is not b or c is not d or (a, c, compute) not in MIXES:
         asked = ", ".join(f"{name}_type={each.name}" for name, each in zip("abcd", names, strict=True))
         raise BlasError(Status.not_implemented, f"rocBLAS has no {asked} with compute_type={type_name(compute)}")
     return dtypes
 
 
-def _require(given: Given, *names: str) -> None:
-    for name in names:
-        if getattr(given, name) is None:
-            raise BlasError(Status.invalid_pointer, f"{name} is needed, but is None or holds a null pointer")
-
-
-def _check_in_place(c: Operand, d: Operand) -> None:
-    for names, differ, status in (
-        ("ldc and ldd", c.leading != d.leading, Status.invalid_size),
-        ("c_type and d_type", c.type != d.type, Status.invalid_value),
-        ("stride_c and stride_d", c.stride != d.stride, Status.invalid_size),
-    ):
-        if differ:
-            raise BlasError(status, f"c and d are the same pointer, so {names} must be equal")
+def _names(call: Call, given: Given) -> dict[str, object]:
+    """What the rules ask about."""
+    a, b, c, d = call.operands
+    banned = {"syrk": Operation.C, "herk": Operation.T}.get(call.routine, 0) if given.compute.is_complex else 0
+    return {
+        **{name: each is not None for name, each in zip(given._fields[:6], given, strict=False)},
+        **{f"ld{name}": each.leading for name, each in zip("abcd", call.operands, strict=True)},
+        "m": call.m,
+        "n": call.n,
+        "k": call.k,
+        "batch_count": call.batch,
+        "rows_a": a.rows,
+        "rows_b": b.rows,
+        "trans_a": a.operation or 1,
+        "trans_b": b.operation or 1,
+        "banned": banned,
+        "uplo": call.fill,
+        "c_type": c.type,
+        "d_type": d.type,
+        "stride_c": c.stride,
+        "stride_d": d.stride,
+        "is_ex": call.is_ex,
+        "is_triangular": call.routine != "gemm",
+        "in_place": call.is_ex and given.in_place,
+        "beta_is_zero": given.beta is Number.ZERO,
+        "beta_is_one": given.beta is Number.ONE,
+        "multiplies": call.k > 0 and given.alpha is not Number.ZERO,
+    }
 
 
 @opaque

@@ -108,7 +108,7 @@ def _run_with_care(
         for array in _arrays(call, pointers[-1]):
             given.d.library.note_write(array)
         if key and _is_usual(handle, call, given, pointers):
-            works = (ready.get(key) or remember(key, (given.compute, dict[object, object]())))[1]
+            works = (ready.get(key) or remember(key, (call.scalar_type(given.compute), dict[object, object]())))[1]
             works[given.alpha, given.beta] = work, given.d.library.note_write
 
 
@@ -143,8 +143,8 @@ def _read(
         compute = call.compute or _type_in(c, a, b, beta)
     else:
         compute = call.compute or _type_in(c, a, b)
-        alpha, alpha_value = reader.host_scalar(alpha, "alpha", compute)
-        beta, beta_value = reader.host_scalar(beta, "beta", compute)
+        alpha, alpha_value = reader.host_scalar(alpha, "alpha", call.scalar_type(compute))
+        beta, beta_value = reader.host_scalar(beta, "beta", call.scalar_type(compute))
     in_place = bool(at_c) and at_c == at_d and call.operands[2].offset == call.operands[3].offset
     return Given(a, b, c, d, alpha, beta, compute, in_place), [at_a, at_b, at_c, at_d, alpha_value, beta_value]
 
@@ -168,7 +168,7 @@ def _stream(handle: Handle, currents: Sequence[Callable[[], int]]) -> int:
 
 def _read_back(handle: Handle, call: Call, given: Given, values: list[Any]) -> Given:
     """Wait for the device's scalars, and go on as if the host had passed them."""
-    target, compute = handle._target, given.compute
+    target, compute = handle._target, call.scalar_type(given.compute)
     scalars: dict[str, Any] = {name: getattr(given, name) for name in ("alpha", "beta")[call.k == 0 :]}
     stream = _stream(handle, [each.library.current_stream(target.device) for each in scalars.values()])
     for name in scalars:
@@ -217,11 +217,11 @@ def _keep(handle: Handle, call: Call, given: Given, pointers: tuple[Any, ...]) -
 
 
 def _line(handle: Handle, call: Call, given: Given, values: list[Any]) -> str:
-    fields, notes = dict(call.fields(given.compute)), {}
+    fields, notes, dtype = dict(call.fields(given.compute)), {}, call.scalar_type(given.compute)
     for name, slot in _SCALARS.items():
         scalar = getattr(given, name)
-        if isinstance(scalar, Buffer) and scalar.size >= given.compute.size:
-            fields[name], notes[name] = log.scalar_in(scalar.device, values[slot], given.compute)
+        if isinstance(scalar, Buffer) and scalar.size >= dtype.size:
+            fields[name], notes[name] = log.scalar_in(scalar.device, values[slot], dtype)
         else:
             fields[name] = values[slot] if isinstance(scalar, Number) else _NULL_SCALAR
     fields["math_mode"] = int(handle.math_mode) or None

@@ -7,7 +7,7 @@ from typing import Any, Self
 from tilewright.arrays.dtypes import DType, as_dtype
 from tilewright.products.bench_lines import TYPE_NAMES
 
-_PREFIX = re.compile("^rocblas_(status_|operation_|datatype_|pointer_mode_|atomics_|gemm_algo_|gemm_flags_)?")
+_PREFIX = re.compile("^rocblas_(status_|operation_|fill_|datatype_|pointer_mode_|atomics_|gemm_algo_|gemm_flags_)?")
 
 
 class _Named(IntEnum):
@@ -55,6 +55,11 @@ class Operation(_Named):
     none = N = 111
     transpose = T = 112
     conjugate_transpose = C = 113
+
+
+class Fill(_Named):
+    upper = U = 121
+    lower = L = 122
 
 
 class DataType(_Named):

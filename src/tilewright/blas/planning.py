@@ -14,7 +14,7 @@ from tilewright.arrays.dtypes import DType, f32
 from tilewright.arrays.view import ALIGNMENT, View
 from tilewright.blas.call import Call, Operand
 from tilewright.blas.checks import Given, has_work, types_of
-from tilewright.blas.enums import BlasError, GemmAlgo, MathMode, Operation, Status
+from tilewright.blas.enums import BlasError, Fill, GemmAlgo, MathMode, Operation, Status
 from tilewright.blas.overlap import Footprint
 from tilewright.blas.pointers import Buffer, Pointer
 from tilewright.graph.expression import Input, Product
@@ -22,7 +22,7 @@ from tilewright.kernels import instances_for
 from tilewright.matrix import Matrix
 from tilewright.planning.options import Options
 from tilewright.planning.request import Number, scaled_sum
-from tilewright.problem import Gemm
+from tilewright.problem import Gemm, Triangle
 from tilewright.runtime.op import GemmOp
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.resizing import DynamicCall
@@ -99,11 +99,12 @@ def _instance(call: Call, target: Target) -> str | None:
 def _problem(call: Call, given: Given) -> Gemm:
     described = zip(SLOTS[:4], call.operands, given[:4], types_of(call, given.compute), strict=True)
     a, b, c, out = (_matrix(call, *each) for each in described)
-    scalars = [Matrix(slot, given.compute, out.shape, (0, 0, 0)) for slot in ("alpha", "beta")]
+    scalars = [Matrix(slot, call.scalar_type(given.compute), out.shape, (0, 0, 0)) for slot in ("alpha", "beta")]
     alpha, beta = (each if isinstance(each, Number) else View(given.compute, (), ()) for each in given[4:6])
     epilogue = scaled_sum([("alpha", alpha if call.k else Number.ZERO, Product()), ("beta", beta, Input("c"))])
     in_memory = [matrix for matrix, each in zip(scalars, (alpha, beta), strict=True) if isinstance(each, View)]
-    return Gemm.reading(a, b, out, epilogue, (c, *in_memory))
+    triangle = None if call.routine == "gemm" else Triangle(call.fill is Fill.upper, call.routine == "herk")
+    return replace(Gemm.reading(a, b, out, epilogue, (c, *in_memory)), triangle=triangle)
 
 
 def _matrix(call: Call, slot: str, operand: Operand, pointer: Pointer, dtype: DType) -> Matrix:

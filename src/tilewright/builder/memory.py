@@ -50,9 +50,14 @@ class Pointer:
     def address(self, dtype: DType = i64) -> Value:
         return Value(self.k, self.k.ir.ptrtoint(self.ir, llvm_type(dtype)), dtype)
 
+    @property
+    def _natural_alignment(self) -> int:
+        """C and Fortran align a complex number only as they do its parts."""
+        return self.dtype.part.size if self.k.machine.wave_size == 1 else self.dtype.size
+
     def load(self, width: int = 1, *, align: int = 0, where: Value | None = None) -> Value:
         """Read `width` elements. Those that `where` rules out are not read, and come back as zero."""
-        k, align = self.k, align or self.dtype.size
+        k, align = self.k, align or self._natural_alignment
         if where is None:
             loaded = k.ir.load(self.ir, align=align, typ=llvm_type(self.dtype, width))
             return Value(k, loaded, self.dtype, width)
@@ -67,7 +72,7 @@ class Pointer:
 
     def store(self, value: Operand, *, align: int = 0, where: Value | None = None) -> None:
         """Write a scalar or a vector, leaving alone the elements that `where` rules out."""
-        k, align, value = self.k, align or self.dtype.size, self._storable(value)
+        k, align, value = self.k, align or self._natural_alignment, self._storable(value)
         if where is None:
             k.ir.store(value.ir, self.ir, align=align)
         elif where.width > 1 and self.dtype.is_complex:

@@ -15,7 +15,7 @@ class Instance(ABC, Generic[ChipType]):
     """A family's kernel with its tile chosen. Types and layouts come from the problem."""
 
     can_split: ClassVar[bool] = True
-    takes_groups: ClassVar[bool] = False
+    takes_domains: ClassVar[bool] = False  # groups and triangles
     decoding_site: ClassVar[str] = "in registers"  # where codes become values, as `explain` says it
 
     @property

@@ -50,6 +50,7 @@ class Run:
     extent: tuple[Value, Value] | None  # None if the run is known to lie inside
     scalars: Mapping[Scalar, Value]
     loaded: Mapping[str, Value] = field(default_factory=dict)  # the tensors that have been read already
+    mask: Value | None = None  # on a CPU, in place of an extent: those that exist, in tensors with contiguous rows
 
     def read(self, leaf: Leaf) -> Value:
         match leaf:
@@ -74,7 +75,7 @@ class Run:
         if line.access.column_stride == 0:
             return line.origin.load()
         if line.access.column_stride == 1 and extent is None:
-            return line.at(0, self.column).load(self.width, align=align)
+            return line.at(0, self.column).load(self.width, align=align, where=self.mask)
         columns = [self.column + step for step in range(self.width)]
         return k.vector([line.at(0, c if extent is None else k.minimum(c, extent[1] - 1)).load() for c in columns])
 

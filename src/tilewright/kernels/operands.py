@@ -14,6 +14,7 @@ from tilewright.graph.lowering import lower
 from tilewright.kernels.leaves import Run, named_tensors, scalar, scalar_arguments
 from tilewright.kernels.scaling import scaled, summed_again
 from tilewright.kernels.tensor import Tensor, Window, address_of, matrix_arguments
+from tilewright.kernels.triangle import Diagonals, real_on_diagonal, triangle_arguments
 from tilewright.matrix import Access
 from tilewright.problem import Form, Gemm, K, M, N
 from tilewright.targets.launch import Argument
@@ -32,6 +33,8 @@ def gemm_arguments(problem: Gemm) -> dict[str, Argument]:
         arguments |= matrix_arguments(name, matrix)
     if problem.table:
         arguments |= {"groups": address_of(problem.table), "groups.step": problem.table.strides[-1]}
+    if problem.triangle:
+        arguments |= triangle_arguments(problem)
     return arguments | scalar_arguments(problem.epilogue)
 
 
@@ -60,6 +63,8 @@ class Operands:
         scalars = [node for node in form.epilogue.walk() if isinstance(node, Scalar)]
         tensors = (self.a, self.b, self.out, *self._inputs.values())
         self.is_blank: Value | None = None  # whether its results are zeros, whatever the epilogue says
+        self.diagonals = Diagonals.argument(k) if form.triangle else None
+        self._must_stop = self.diagonals if form.triangle and not form.triangle.may_overshoot else None
         if form.groups or any(node.in_memory for node in scalars) or any(each.access.indirect for each in tensors):
             k.machine.await_earlier_kernels(k)
         self._scalars = {node: self._scalar(k, node, node.dtype or form.epilogue_type) for node in scalars}
@@ -120,13 +125,42 @@ class Operands:
         names = {node.name for node in self.form.epilogue.walk() if isinstance(node, Input)}
         return [tensor for name, tensor in self._inputs.items() if name in names]
 
-    def epilogue(self, sums: Value | Sequence[Value], row: Value, column: Value, *, inside: bool = False) -> Value:
-        """The results for a run of a row's sums, or of both in a dual product. Unless `inside`, it may overhang."""
+    def may_write(self, also: Value, row: Value, column: Value, rows: int = 1, columns: int = 1) -> Value:
+        """Whether the domain lets a kernel write all of a block of results, and something else holds too."""
+        return also & self._must_stop.cover(row, column, rows, columns) if self._must_stop else also
+
+    def write(self, row: Value, column: Value, results: Value) -> None:
+        """Store those of a run that exist and lie in the domain."""
+        if not (wanted := self._must_stop):
+            return self.out.write(row, column, results, self.n - column)
+
+        def one_by_one() -> None:
+            for step, result in enumerate(results):
+                is_wanted = wanted.cover(row, column + step) & (column + step < self.n)
+                self.out.at(row, column + step).store(result, where=is_wanted)
+
+        is_whole = wanted.cover(row, column, 1, results.width)
+        return row.k.branch(is_whole, lambda: self.out.write(row, column, results, self.n - column), one_by_one)
+
+    def epilogue(
+        self,
+        sums: Value | Sequence[Value],
+        row: Value,
+        column: Value,
+        *,
+        inside: bool = False,
+        mask: Value | None = None,
+    ) -> Value:
+        """The results for a run of a row's sums, or of both in a dual product.
+
+        Unless it lies `inside`, or a `mask` says which of it does, it may overhang.
+        """
         sums = [sums] if isinstance(sums, Value) else sums
         k, form, width = row.k, self.form, sums[0].width
-        extent = None if inside else (self.m, self.n)
-        run = _SummedRun(self._inputs, row, column, width, extent, self._scalars, operands=self, sums=sums)
+        extent = None if inside or mask is not None else (self.m, self.n)
+        run = _SummedRun(self._inputs, row, column, width, extent, self._scalars, mask=mask, operands=self, sums=sums)
         results = lower(k, form.epilogue, form.epilogue_type, width, run)
+        results = real_on_diagonal(results, row, column) if form.triangle else results
         return rounded(results if self.is_blank is None else k.select(self.is_blank, 0, results), form.out.dtype)
 
 
@@ -134,6 +168,10 @@ class Operands:
 class _SummedRun(Run):
     operands: Operands
     sums: Sequence[Value]
+
+    def load(self, tensor: Tensor, align: int = 0) -> Value:
+        run = super().load(tensor, align)
+        return real_on_diagonal(run.splat(self.width), self.row, self.column) if self.operands.form.triangle else run
 
     def product(self, leaf: Product, dtype: DType, scales: list[Value]) -> Value:
         of, results = self.operands, scaled(self.sums[leaf.number].to(dtype), scales)

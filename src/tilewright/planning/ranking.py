@@ -44,8 +44,8 @@ def _forced_splits(options: Options) -> int | None:
 
 
 def _refusal(instance: Instance[Chip], problem: Gemm, chip: Chip, options: Options) -> str | None:
-    if problem.groups and not instance.takes_groups:
-        return "it does not take groups"
+    if not (problem.is_dense or instance.takes_domains):
+        return f"it does not take {'groups' if problem.groups else 'a triangle'}"
     splits, reason = _forced_splits(options) or 1, instance.refusal(problem, chip)
     if reason is None and options.batch_invariant and not instance.is_batch_invariant(problem, splits):
         reason = "its order of summation is not the batch-invariant one"
@@ -135,7 +135,7 @@ def choose(problem: Gemm, target: Target, options: Options) -> Candidate:
 
 
 def _tuned(problem: Gemm, target: Target, options: Options) -> Candidate | None:
-    winner = None if options.batch_invariant or problem.groups else tuning.look_up(problem, target)
+    winner = None if options.batch_invariant or not problem.is_dense else tuning.look_up(problem, target)
     if winner is None or options.split_k not in (None, winner.split_k):
         return None
     instance = instance_named(winner.instance, target.chip)

@@ -27,7 +27,7 @@ TYPE_NAMES = {
 COMPUTE_TYPE_OF_MODE = {"tf32": "xf32_r", "bf16": "f32_bf16_r"}  # how hipBLASLt asks for these math modes
 
 _ROCBLAS = (
-    "api f r transposeA transposeB m n k alpha a_type lda stride_a b_type ldb stride_b beta c_type ldc stride_c "
+    "api f r uplo transposeA transposeB m n k alpha a_type lda stride_a b_type ldb stride_b beta c_type ldc stride_c "
     "d_type ldd stride_d batch_count compute_type algo solution_index flags math_mode "
     "atomics_allowed atomics_not_allowed"
 )
@@ -44,8 +44,10 @@ def type_name(dtype: dtypes.DType) -> str:
 
 
 def lacking_in(function: str) -> list[str]:
-    """The arguments of gemm_strided_batched_ex that another of rocBLAS's GEMMs does not have."""
-    lacking = [] if "_ex" in function else _ONLY_EX.split()
+    """The arguments of the other functions that one of rocBLAS's does not have."""
+    routine = function.partition("_")[0]
+    lacking = ["uplo" if routine == "gemm" else "m"] + ([] if "_ex" in function else _ONLY_EX.split())
+    lacking += ["transposeB", "ldb", "stride_b"] if routine in ("syrk", "herk") else []
     lacking += [] if "strided" in function else [f"stride_{name}" for name in "abcd"]
     return lacking + ([] if "batched" in function else ["batch_count"])
 

@@ -1,7 +1,7 @@
 """`matmul`, and the functions that show how it would run."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property, partial
 from numbers import Complex
 from typing import Any
 
@@ -15,6 +15,7 @@ from tilewright.planning.options import Options
 from tilewright.planning.ranking import Candidate
 from tilewright.planning.request import Number, Request, kind_of
 from tilewright.products import log
+from tilewright.products.symmetric import SAME_ADDRESS, may_be_symmetric, symmetric_schedule
 from tilewright.runtime import dispatch
 from tilewright.runtime.dispatch import describe, find, run, stream_for
 from tilewright.runtime.explain import explain
@@ -23,7 +24,7 @@ from tilewright.runtime.operands import as_number, described, in_parts
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.resizing import launcher_of
 from tilewright.targets.host import threads
-from tilewright.targets.launch import Launcher, Values
+from tilewright.targets.launch import Hazard, Launcher, Values, plain
 
 _PLANNED: Any = object()  # stands for the value that the plan was made with
 _TERMS = ("c", "bias", "alpha", "beta")
@@ -58,6 +59,25 @@ class Matmul(GemmOp):
 
     def requested(self, *fields: Any) -> Request:
         return Request(*fields)
+
+    @property
+    def hazards(self) -> Sequence[Hazard]:
+        return (*super().hazards, SAME_ADDRESS) if self._may_be_symmetric else super().hazards
+
+    @property
+    def _may_be_symmetric(self) -> bool:
+        return not self.formats and may_be_symmetric(self.plan)
+
+    @cached_property
+    def detour(self) -> Launcher:
+        overlaps, aside = super().hazards, lambda values, stream: self.through_workspace(values, stream)
+        symmetric = cache(lambda: self.target.prepare(symmetric_schedule(self.plan), self.slots, overlaps, aside))
+
+        def choose(values: Values, stream: int) -> None:
+            a, b = plain(values[:2])
+            return (symmetric() if a == b else aside)(values, stream)
+
+        return choose if self._may_be_symmetric else aside
 
     def around(self, launcher: Launcher) -> Launcher:
         return log.logged(launcher, self.request, self.plan.options.math, self.slots) if log.PATH else launcher

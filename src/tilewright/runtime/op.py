@@ -94,6 +94,11 @@ class Op(ABC):
 
     @cached_property
     def detour(self) -> Launcher:
+        """For a call that meets one of the hazards."""
+        return self.through_workspace
+
+    @cached_property
+    def through_workspace(self) -> Launcher:
         def laid_out(end: int) -> tuple[list[Matrix], int]:
             held = []
             for out in self.outputs:

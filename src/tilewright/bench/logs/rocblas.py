@@ -108,7 +108,7 @@ def check_compute_type(a: str, b: str, compute: str) -> None:
 def check_types(call: LoggedCall) -> None:
     """That rocBLAS has this mix of them. A log's line need not: what matters there is that we can run it."""
     types = (call.a_type, call.b_type, call.c_type, call.d_type, call.compute_type)
-    names = (call.trans_a, call.trans_b, *types, 0, 0)
+    names = (call.trans_a, call.trans_b, *types, 0, 0, None)
     try:
         types_of(describe("gemm_ex", names, (0,) * 13), DTYPES[call.compute_type])
     except BlasError as error:

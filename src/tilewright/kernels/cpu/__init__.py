@@ -3,7 +3,7 @@
 A kernel is made of a tile scheduler, loaders, a microkernel and an epilogue, each in the module of that name.
 """
 
-from tilewright.kernels.cpu import dots, packed, streamed, tiny
+from tilewright.kernels.cpu import dots, packed, streamed, tiny, unpacked
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.family import BYTES_A_CYCLE, CLOCK
 from tilewright.kernels.instance import Instance
@@ -12,7 +12,7 @@ from tilewright.targets.chips import Cpu
 
 
 def instances_for(chip: Cpu) -> tuple[Instance[Cpu], ...]:
-    return (*packed.INSTANCES, *streamed.INSTANCES, *dots.INSTANCES, *tiny.INSTANCES)
+    return (*packed.INSTANCES, *streamed.INSTANCES, *dots.INSTANCES, *tiny.INSTANCES, *unpacked.INSTANCES)
 
 
 def roofline(problem: Gemm, chip: Cpu) -> tuple[float, float]:

@@ -55,9 +55,12 @@ class BufferedEpilogue:
     def store(self, sums: Pointer, row: Index, column: Index, rows: Value, columns: Value) -> None:
         """Put finished sums, which start at `sums`, through the graph and into a part of the macro-tile."""
         k, tile, operands = self._k, self._tile, self._tile.operands
-        whole = columns // self._lanes * self._lanes if operands.out.access.column_stride == 1 else k.index(0)
+        is_contiguous = operands.out.access.column_stride == 1
         for down in k.range(0, rows):
-            for width, start, stop in ((self._lanes, 0, whole), (1, whole, columns)):
+            first, last = tile.wanted_columns(row + down, 1, column, columns)
+            count = k.maximum(last - first, 0) if operands.diagonals else last
+            whole = k.index(first + (count // self._lanes * self._lanes if is_contiguous else 0))
+            for width, start, stop in ((self._lanes, first, whole), (1, whole, last)):
                 for across in k.range(start, stop, width):
                     place = tile.row + row + down, tile.column + column + across
                     run = sums + down * self.pitch + across

@@ -31,7 +31,7 @@ class Blocked(Instance[Cpu]):
     mr: int
     vectors: int
 
-    takes_groups = True
+    takes_domains = True
 
     def split_choices(self, problem: Gemm, chip: Cpu) -> tuple[int]:
         """Slices for results too small to share out. They may not follow the threads, since the bits follow them."""
@@ -69,11 +69,9 @@ def schedule_tiles(
     form, splits = problem.form, max(min(splits, ceil_div(problem.k, SLICE_GRAIN)), 1)
     threads = threads_for(seconds)
     like = problem.evened
-    m, n, shares = problem.m, problem.n, threads
-    if problem.groups:
-        # A tile reads its group's matrix anew, so it is as long as the threads' balance allows. Uneven tiles take
-        # several for each thread to even out.
-        shares = 1 if threads == 1 else 4 * threads
+    m, n = problem.m, problem.n
+    shares = threads if problem.is_dense or threads == 1 else 4 * threads  # uneven tiles take several to even out
+    if problem.groups:  # a tile reads its group's matrix anew, so it is as long as the threads' balance allows
         if problem.groups.axis == M:
             m = min(max(2 * like.m, m // (2 * shares)), m)
         elif problem.groups.axis == N:
@@ -82,6 +80,7 @@ def schedule_tiles(
     tiles = most_tiles(problem, (mc, nc)) if problem.groups else problem.batch * ceil_div(m, mc) * ceil_div(n, nc)
     pitch = buffer_pitch(form, nc)
     arguments = {**gemm_arguments(problem), "mc": mc, "nc": nc, "pitch": pitch, "splits": splits, **own}
+    arguments |= {"mr": blocking.mr, "nr": blocking.nr}  # for the C library, which cuts other sizes by them
     workgroups = tiles * splits
     if problem.groups:
         arguments["turns"] = workgroups

@@ -11,9 +11,16 @@ class RegisterTile:
     """mr rows of so many `vectors` of sums. Each row starts as `initial`, or else at zero."""
 
     def __init__(
-        self, k: Builder, arithmetic: Arithmetic, mr: int, vectors: int, initial: Sequence[Value] = ()
+        self,
+        k: Builder,
+        arithmetic: Arithmetic,
+        mr: int,
+        vectors: int,
+        initial: Sequence[Value] = (),
+        *,
+        conjugates_left: bool = False,
     ) -> None:
-        self._k, self._arithmetic = k, arithmetic
+        self._k, self._arithmetic, self._sign = k, arithmetic, -1 if conjugates_left else 1
         initial = initial or [k.constant(0, arithmetic.sums, arithmetic.lanes).parts] * vectors
         self._sums = [[k.variable(each) for each in initial] for _ in range(mr * arithmetic.parts)]
 
@@ -29,7 +36,10 @@ class RegisterTile:
         if not self._arithmetic.sums.is_complex:
             return sums
         return [
-            [_plus_i_times(*pair).bitcast(self._arithmetic.sums) for pair in zip(real, imaginary, strict=True)]
+            [
+                _plus_i_times(*pair, self._sign).bitcast(self._arithmetic.sums)
+                for pair in zip(real, imaginary, strict=True)
+            ]
             for real, imaginary in zip(sums[::2], sums[1::2], strict=True)
         ]
 
@@ -57,7 +67,7 @@ def _parts_at(left: Pointer, width: int) -> Iterator[Value]:
         yield (left.cast(left.dtype.part) + part).load() if width == 1 else left.load(width).parts[part::2].repeat(2)
 
 
-def _plus_i_times(a: Value, b: Value) -> Value:
-    """a + i·b, on the parts of complex vectors."""
+def _plus_i_times(a: Value, b: Value, sign: int) -> Value:
+    """a ± i·b, on the parts of complex vectors."""
     swapped = b.shuffle([index ^ 1 for index in range(b.width)])
-    return a.k.fma(swapped, a.k.constant([-1, 1] * (b.width // 2), b.dtype), a)
+    return a.k.fma(swapped, a.k.constant([-sign, sign] * (b.width // 2), b.dtype), a)

@@ -19,7 +19,7 @@ from tilewright.problem import Form, Gemm, M
 from tilewright.targets.chips import Cpu
 from tilewright.targets.launch import KernelSpec, Schedule
 
-_KC_BYTES = 2048  # a micro-panel of a then fills under half of the first-level cache
+KC_BYTES = 2048  # a micro-panel of a then fills under half of the first-level cache
 _MAX_NC = 4096
 _DEEP_BYTES = 256  # of k; with less, the panels stay near the core, and fetching them ahead only costs time
 _COLD_ROWS = 256  # with more in a group, reading its b from memory takes too little of the time to be worth hiding
@@ -55,12 +55,14 @@ class Packed(Blocked):
             vectors = problem.k * across * self.vectors * ceil_div(problem.m, max_mc)
             rounding, unread = 4 * bool(arithmetic.dot), chip.vector_bytes / arithmetic.depth / 10  # against a copy
             packing += vectors * (decoder.cycles + rounding - unread)
+        if problem.triangle:
+            multiplying *= min(0.5 + (self.mr + self.vectors * lanes) / (2 * problem.n), 1)
         return problem.batch * (multiplying + packing + 300) / CLOCK
 
     def block_columns(self, arithmetic: Arithmetic, fetches_b: bool) -> int:
         """Those of b that are packed at once: half of the second-level cache, or a third beside the next ones."""
         nr = self.vectors * arithmetic.lanes
-        return round_up(arithmetic.chip.cache_bytes // (3 if fetches_b else 2) // _KC_BYTES - nr // 2, nr)
+        return round_up(arithmetic.chip.cache_bytes // (3 if fetches_b else 2) // KC_BYTES - nr // 2, nr)
 
     def schedule(self, problem: Gemm, chip: Cpu, splits: int) -> Schedule:
         arithmetic = Arithmetic.fastest(problem.form, chip)
@@ -95,7 +97,7 @@ def packed_gemm(k: Builder, form: Form, instance: Packed, chip: Cpu, is_deep: bo
 def _multiply(tile: MacroTile, instance: Packed, chip: Cpu, is_deep: bool, fetches_b: bool) -> None:
     k, form = tile.row.k, tile.operands.form
     arithmetic = Arithmetic.fastest(form, chip)
-    mr, nr, kc = instance.mr, instance.vectors * arithmetic.lanes, _KC_BYTES // arithmetic.left.value.size
+    mr, nr, kc = instance.mr, instance.vectors * arithmetic.lanes, KC_BYTES // arithmetic.left.value.size
     block_columns = instance.block_columns(arithmetic, fetches_b)
     epilogue = BufferedEpilogue(tile, arithmetic.lanes)
     a = loader_for_a(form.a, arithmetic, is_deep)(k, tile.operands.a, arithmetic, mr, kc)
@@ -130,7 +132,8 @@ def _multiply(tile: MacroTile, instance: Packed, chip: Cpu, is_deep: bool, fetch
                 later.at(step * arithmetic.depth, own + more).prefetch(level=2)
 
         def across(panel: Pointer, strip: Pointer, row: Value, first: Value, columns: Value, way: Arithmetic) -> None:
-            for column in k.range(0, columns, nr):
+            left, right = tile.wanted_columns(row, mr, first, columns)
+            for column in k.range(left // nr * nr, right, nr):
                 for down in range(mr):
                     prefetch_run(strip + down * epilogue.pitch + column, nr)
                     with k.when(stores):
@@ -144,7 +147,8 @@ def _multiply(tile: MacroTile, instance: Packed, chip: Cpu, is_deep: bool, fetch
         for first in k.range(0, tile.columns, block_columns):
             columns = k.minimum(block_columns, tile.columns - first)
             b.load(b_source.starting_at(start, first), columns, depth)
-            for row in k.range(0, tile.rows, mr):
+            top, bottom = tile.wanted_rows(first, columns)
+            for row in k.range(top // mr * mr, bottom, mr):
                 # Sums that need no second block of K all pass through the same few cache lines.
                 panel, strip = a.panel(row), buffer + k.select(is_only_block, 0, row * epilogue.pitch + first)
                 sweep = partial(across, panel, strip, row, first, columns)

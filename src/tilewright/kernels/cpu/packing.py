@@ -68,7 +68,7 @@ class ColumnPacker(Packer):
 
     def pack(self, source: Tensor, rows: Value, depth: Value, *, fetch_ahead: bool = False) -> None:
         if source.access.row_major:
-            self._pack_by_transposing(source, rows, depth)
+            self.pack_by_transposing(source, rows, depth, self._height)
         else:
             self._pack_by_copying(source, rows, depth, fetch_ahead)
 
@@ -101,11 +101,11 @@ class ColumnPacker(Packer):
         for start in k.range(0, steps, at_once):
             sweep(k, rows, self._height, partial(copy, start))
 
-    def _pack_by_transposing(self, source: Tensor, rows: Value, depth: Value) -> None:
-        """Vectors are put together from 16-byte pieces of rows, so that no shuffle has to cross pieces."""
+    def pack_by_transposing(self, source: Tensor, rows: Value, depth: Value, grain: int) -> None:
+        """It fills whole grains of rows. Vectors are made of 16-byte pieces, so that no shuffle crosses those."""
         k, lanes = self._k, self._words.lanes
         self.least = LeastExponent(k, self._words, lanes)
-        for row in k.range(0, k.ceil_div(rows, self._height) * self._height, lanes):
+        for row in k.range(0, k.ceil_div(rows, grain) * grain, lanes):
             lines = [source.starting_at(k.minimum(row + more, rows - 1), 0) for more in range(lanes)]
             self._pack_lines(lines, self.panel(row - row % self._height) + row % self._height, depth)
 

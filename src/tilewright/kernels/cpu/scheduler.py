@@ -13,6 +13,7 @@ from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.groups import GroupCursor
 from tilewright.kernels.operands import Operands
 from tilewright.kernels.splitting import share_of
+from tilewright.kernels.tensor import Index
 from tilewright.problem import Form
 from tilewright.symbolic import opaque
 from tilewright.targets.host.machine import return_if, return_if_cancelled
@@ -44,7 +45,10 @@ class MacroTile:
             number, split = divmod(turn, splits)
             if cursor:
                 return_if(~cursor.seek(number))
-            yield cls._at(*cursor.tile(number) if cursor else _dense(operands, number, mc, nc), number, split)
+                yield cls._at(*cursor.tile(number), number, split)
+            else:
+                product, row, column = dense_tile(operands, number, mc, nc)
+                yield cls._at(operands.product(product), row, column, number, split)
 
     @classmethod
     def _at(cls, operands: Operands, row: Value, column: Value, number: Value, split: Value) -> "MacroTile":
@@ -52,9 +56,23 @@ class MacroTile:
         splits, mc, nc = k.argument("splits"), k.argument("mc"), k.argument("nc")
         row, column = row * mc, column * nc
         rows, columns = k.minimum(mc, operands.m - row), k.minimum(nc, operands.n - column)
+        if wanted := operands.diagonals:
+            top, bottom = wanted.transposed.clip(column, columns, row, rows)
+            left, right = wanted.clip(row, rows, column, columns)
+            return_if((top >= bottom) | (left >= right))
+            row, column, rows, columns = row + top, column + left, bottom - top, right - left
         first, count = share_of(divmod(k.ceil_div(operands.k, SLICE_GRAIN), splits), split)
         depth = k.maximum(k.minimum(count * SLICE_GRAIN, operands.k - first * SLICE_GRAIN), 0)
         return cls(operands, number, split, splits, row, column, rows, columns, first * SLICE_GRAIN, depth)
+
+    def wanted_columns(self, row: Value, rows: int, column: Index, columns: Value) -> tuple[Index, Value]:
+        """Where those of a part of it start and stop that have results in the domain, counted from the part's first."""
+        wanted = self.operands.diagonals
+        return wanted.clip(self.row + row, rows, self.column + column, columns) if wanted else (0, columns)
+
+    def wanted_rows(self, column: Value, columns: Value) -> tuple[Index, Value]:
+        wanted = self.operands.diagonals
+        return wanted.transposed.clip(self.column + column, columns, self.row, self.rows) if wanted else (0, self.rows)
 
     def k_blocks(self, kc: Value | int, grain: int = 16) -> Iterator[tuple[Value, Value]]:
         """A loop over the start and depth of even parts of the slice, of at most kc. An empty slice still has one."""
@@ -66,11 +84,11 @@ class MacroTile:
             yield block * length, k.maximum(k.minimum(length, self.depth - block * length), 0)
 
 
-def _dense(operands: Operands, number: Value, mc: Value, nc: Value) -> tuple[Operands, Value, Value]:
-    """Products follow each other, and their tiles go row by row."""
+def dense_tile(operands: Operands, number: Value, mc: Value, nc: Value) -> tuple[Value, Value, Value]:
+    """Its product, row and column. Products follow each other, and their tiles go row by row."""
     down, across = number.k.ceil_div(operands.m, mc), number.k.ceil_div(operands.n, nc)
     product, place = divmod(number, down * across)
-    return operands.product(product), place // across, place % across
+    return product, place // across, place % across
 
 
 class Blocking(NamedTuple):

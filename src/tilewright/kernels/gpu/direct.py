@@ -152,7 +152,7 @@ class Direct(Instance[Gpu]):
     n: int
     waves: int
 
-    takes_groups = True
+    takes_domains = True
 
     @property
     def name(self) -> str:

@@ -98,7 +98,7 @@ class StagedEpilogue:
                 results = operands.epilogue(
                     [run[first :: self._products] for first in range(self._products)], row + down, column
                 )
-                operands.out.write(row + down, column, results, operands.n - column)
+                operands.write(row + down, column, results)
         self._meet(work, publish=False)  # no workgroup may leave while its cluster reads its memory
 
     def _share(self, extent: tuple[Value, Value], index: Value, count: Value) -> "Share":

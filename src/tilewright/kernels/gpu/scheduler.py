@@ -1,6 +1,6 @@
 """The tile scheduler that gives each workgroup one slice of K of one tile."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -13,6 +13,7 @@ from tilewright.kernels.gpu.tile import Tile
 from tilewright.kernels.groups import GroupCursor, most_tiles
 from tilewright.kernels.operands import Operands, gemm_arguments
 from tilewright.kernels.splitting import share_of, with_partials
+from tilewright.kernels.triangle import TriangleCursor, count_tiles
 from tilewright.problem import Gemm
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Argument, KernelSpec, Launch, Schedule
@@ -31,6 +32,8 @@ def _down_and_across(problem: Gemm, tile_m: int, tile_n: int) -> tuple[int, int]
 def _tiles(problem: Gemm, tile_m: int, tile_n: int) -> int:
     if problem.groups:
         return most_tiles(problem, (tile_m, tile_n // problem.form.products))
+    if problem.triangle:
+        return problem.batch * count_tiles(problem.n, (tile_m, tile_n), problem.triangle.is_upper)
     return problem.batch * prod(_down_and_across(problem, tile_m, tile_n))
 
 
@@ -38,6 +41,14 @@ def size_refusal(problem: Gemm, tile_m: int, tile_n: int) -> str | None:
     if max(problem.m, problem.n, problem.k, problem.batch, _tiles(problem, tile_m, tile_n)) > MAX_SIZE:
         return f"on a GPU, M, N, K, the batch and the number of tiles are each at most {MAX_SIZE}"
     return None
+
+
+def tile_locator(
+    operands: Operands, shape: tuple[Value | int, Value | int]
+) -> Callable[[Value], tuple[Value, Value, Value]]:
+    """From rising numbers of tiles to their products, and their rows and columns among the tiles of those."""
+    triangle = operands.form.triangle
+    return TriangleCursor(operands.n, shape, triangle.is_upper).locate if triangle else locate_tile
 
 
 class SplitKScheduler:
@@ -58,7 +69,7 @@ class SplitKScheduler:
         if operands.form.groups:
             (cursor := GroupCursor(operands, self._shape)).seek(self.number)
             return cursor.tile(self.number)
-        product, row, column = locate_tile(self.number)
+        product, row, column = tile_locator(operands, self._shape)(self.number)
         return operands.product(product), row, column
 
     def tile(self, operands: Operands, depth: int) -> Tile:
@@ -120,7 +131,7 @@ class Grid:
     def raster(self) -> Raster:
         """Where tiles share both rows of a and columns of b, a block of them shares a cluster, if all fit."""
         chip, tile, (down, across) = self.chip, self.tile[:2], _down_and_across(self.problem, *self.tile[:2])
-        if min(down, across) > 1 and not self.problem.groups:
+        if min(down, across) > 1 and self.problem.is_dense:
             for count in range(min(chip.max_cluster // self.cluster_splits, self.tiles), 1, -1):
                 if self.tiles * self.global_splits % count == 0 and chip.fits_at_once(
                     self.groups, count * self.cluster_splits

@@ -75,7 +75,7 @@ class Tiled(Instance[Gpu]):
     split: bool = False  # it multiplies f32 as bf16 pieces
     widened: bool = False  # or as f64
 
-    takes_groups = True
+    takes_domains = True
 
     decoding_site = "on the way to shared memory"
 

@@ -192,7 +192,7 @@ class _DirectEpilogue(WarpEpilogue):
             runs = self._pairs(fragments, row, column)
         for results, down, across in [(operands.epilogue(*run), *run[1:]) for run in runs]:
             with self._k.when(down < operands.m):
-                operands.out.write(down, across, results, operands.n - across)
+                operands.write(down, across, results)
 
     def _complex_sums(self, form: Form, fragments: Sequence[Value], row: Value, column: Value) -> Iterator[Sums]:
         """Even rows hold b times the real part of a, and odd ones b times the imaginary: lanes trade them."""
@@ -270,6 +270,7 @@ class _BufferedEpilogue(WarpEpilogue):
             values = [self._swizzled(buffer, *place).load() for place in places]
             for (down, across), value in zip(places, values, strict=True):
                 inside = (row + down < operands.m) & (across < columns)
+                inside = operands.may_write(inside, row + down, column + across)
                 k.machine.store_where(inside, out.at(down, across), value)
 
         def starts(count: Value, step: int) -> Iterator[Value]:
@@ -285,4 +286,8 @@ class _BufferedEpilogue(WarpEpilogue):
             for first in starts(k.minimum(columns, self._line), 8):
                 by_lanes([(self._lane % ROWS, first + more + self._lane // ROWS) for more in range(0, 8, WARP // ROWS)])
 
-        k.branch(self._mapped, by_copy_engine, row_by_row if self._row_major else column_by_column)
+        is_mapped = operands.may_write(self._mapped, row, column, ROWS, self._line)
+        k.branch(is_mapped, by_copy_engine, row_by_row if self._row_major else column_by_column)
+        if is_mapped is not self._mapped:  # `_fill` counts on one store in flight for each buffer, and here was none
+            with k.when(~is_mapped):
+                hopper_of(k).await_stores(k, in_flight=0)

@@ -42,7 +42,7 @@ def _grouping_refusal(form: Form, policy: MainloopPolicy) -> str | None:
 
 class HopperInstance(Instance[Gpu]):
     decodes: ClassVar[bool] = False
-    takes_groups = True
+    takes_domains = True
 
     @property
     @abstractmethod

@@ -143,7 +143,7 @@ class Persistent(HopperInstance):
         best = min(grids, key=effort)
         if problem.groups:  # whose tiles only the device can count
             tiles = most_tiles(problem, (best.rows, best.columns // problem.form.products))
-            return best._replace(batch=tiles, down=1, across=1)
+            return best._replace(tiles=tiles, down=1, across=1)
         return best
 
     def is_lopsided(self, problem: Gemm) -> bool:
@@ -191,7 +191,7 @@ class Persistent(HopperInstance):
             memory_bytes=bytes_moved(problem, factors),
             reread=in_step + (adrift - in_step) * _DRIFTING * (grid.waves > 1),
             sms_used=parts / (grid.waves * chip.sms),
-            working=wanted / parts,
+            working=1 if problem.triangle else wanted / parts,
             store_lines=store.effort(problem, rows, columns) * (cost.ALONE if self.pingpong else 1),
             stores_hidden=(grid.waves - 1) * self.pingpong,
             cluster=grid.size > 1,

@@ -94,8 +94,8 @@ class Repacking:
             return f"{copied}, to more than twice their size"
         if self._copies and problem.k > CHUNK_BYTES // 1024:
             return f"{copied}, which needs K of at most {CHUNK_BYTES // 1024}"
-        if self._bytes > CHUNK_BYTES and (problem.is_encoded or problem.groups):
-            return f"{copied} in parts, which their scales or groups do not allow"
+        if self._bytes > CHUNK_BYTES and (problem.is_encoded or not problem.is_dense):
+            return f"{copied} in parts, which scales, groups and triangles do not allow"
         return None
 
     def seconds(self, chip: Gpu) -> float:

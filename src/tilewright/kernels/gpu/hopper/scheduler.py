@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 from tilewright.builder.fragments import Place
 from tilewright.integers import ceil_div, round_up
 from tilewright.kernels.gpu.hopper.policy import policy_of
-from tilewright.kernels.gpu.raster import Raster, best_raster, locate_tile
+from tilewright.kernels.gpu.raster import Raster, best_raster
+from tilewright.kernels.gpu.scheduler import tile_locator
 from tilewright.kernels.gpu.tile import Tile
 from tilewright.kernels.groups import GroupCursor
 from tilewright.kernels.operands import Operands
+from tilewright.kernels.triangle import count_tiles
 from tilewright.problem import Gemm, K
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Argument, KernelSpec, Launch, Schedule
@@ -25,15 +28,16 @@ class PersistentGrid(NamedTuple):
     columns: int
     pair: Place  # its parts, down and across
     slots: int  # for tiles
-    batch: int
     down: int
     across: int
+    tiles: int
 
     @classmethod
     def of(cls, problem: Gemm, chip: Gpu, part: Place, pair: Place) -> "PersistentGrid":
         rows, columns, parts = part[0] * pair[0], part[1] * pair[1], policy_of(problem.form).parts
         down, across = ceil_div(problem.m * parts, rows), ceil_div(problem.columns * parts, columns)
-        return cls(rows, columns, pair, chip.sms // (pair[0] * pair[1]), problem.batch, down, across)
+        each = count_tiles(problem.n * parts, (rows, columns), problem.triangle.is_upper) if problem.triangle else 0
+        return cls(rows, columns, pair, chip.sms // prod(pair), down, across, problem.batch * (each or down * across))
 
     @property
     def width(self) -> int:
@@ -43,10 +47,6 @@ class PersistentGrid(NamedTuple):
     @property
     def size(self) -> int:
         return self.pair[0] * self.pair[1]
-
-    @property
-    def tiles(self) -> int:
-        return self.batch * self.down * self.across
 
     @property
     def waves(self) -> int:
@@ -83,7 +83,7 @@ class PersistentGrid(NamedTuple):
 
 @dataclass(frozen=True)
 class PersistentScheduler:
-    """Workgroups stay on their SMs, and take the tiles of a dense product in waves."""
+    """Workgroups stay on their SMs, and take the tiles of a dense or triangular product in waves."""
 
     shape: Place  # of a workgroup's results, at most
     pair: Place
@@ -94,9 +94,9 @@ class PersistentScheduler:
         k, (down, across) = operands.m.k, self.pair
         shape = self.shape[0], k.argument("width") if self.narrows else self.shape[1]
         mine, rank = divmod(k.group, down * across)
-        steps = k.ceil_div(operands.k, self.depth)
+        steps, locate = k.ceil_div(operands.k, self.depth), tile_locator(operands, (shape[0] * down, shape[1] * across))
         for number in k.range(mine, k.argument("tiles"), k.groups // (down * across)):
-            product, row, column = locate_tile(number)
+            product, row, column = locate(number)
             corner = (row * down + rank % down) * shape[0], (column * across + rank % across) * shape[1]
             yield Tile(operands.product(product), corner, shape, k.index(0), steps, corner).moved_back()
 

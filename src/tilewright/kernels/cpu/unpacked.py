@@ -1,0 +1,236 @@
+"""The unpacked family, for small and shallow products: a is read where it lies, and b is too if that is quicker.
+
+Its sizes are a launch's, and its edges are masks. Register tiles come in a few heights and widths, so little is wasted.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from tilewright.arrays.dtypes import i32
+from tilewright.builder import Builder, Pointer, Value
+from tilewright.graph.expression import Also
+from tilewright.integers import ceil_div, round_up
+from tilewright.kernels.cpu.arithmetic import Arithmetic
+from tilewright.kernels.cpu.family import BYTES_A_CYCLE, CLOCK
+from tilewright.kernels.cpu.microkernel import RegisterTile
+from tilewright.kernels.cpu.packed import KC_BYTES
+from tilewright.kernels.cpu.packing import ColumnPacker
+from tilewright.kernels.cpu.runs import CACHE_LINE
+from tilewright.kernels.cpu.scheduler import dense_tile
+from tilewright.kernels.instance import Instance
+from tilewright.kernels.operands import Operands, gemm_arguments
+from tilewright.kernels.tensor import Tensor
+from tilewright.problem import Form, Gemm
+from tilewright.targets.chips import Cpu
+from tilewright.targets.host.pool import threads_for
+from tilewright.targets.launch import KernelSpec, Launch, Schedule
+
+_MAX_MC, _MAX_NC = 192, 512
+_TALLEST = 8  # each row of a takes a general register
+_COPYING_ROWS = 24  # with so many, an aligned copy of b costs less than loads that straddle cache lines
+
+
+def _widest(arithmetic: Arithmetic) -> int:
+    return 4 if arithmetic.chip.registers >= 32 else 2
+
+
+def _heights(arithmetic: Arithmetic, vectors: int) -> list[int]:
+    """The tallest register tile of this width, and lower ones for the rows that are left."""
+    tallest = max(mr for mr in range(1, _TALLEST + 1) if not arithmetic.register_refusal(mr, vectors))
+    return [tallest, *(mr for mr in (4, 2, 1) if mr < tallest)][:3]
+
+
+def unpacked_gemm(k: Builder, form: Form, chip: Cpu) -> None:
+    """A strip of b stays in the first-level cache while the rows of a pass over it."""
+    arithmetic, operands = Arithmetic.widening(form, chip), Operands(k, form)
+    operands, top, left = _corner(operands, mc := k.argument("mc"), nc := k.argument("nc"))
+    bottom, right = k.minimum(top + mc, operands.m), k.minimum(left + nc, operands.n)
+    lanes, widest = arithmetic.lanes, _widest(arithmetic)
+    loader = _StripLoader(k, arithmetic, widest * lanes)
+    sums = k.shared("sums", arithmetic.sums, _TALLEST * widest * lanes, align=CACHE_LINE)
+    for column in k.range(left, right, widest * lanes):
+        columns, first, last = k.minimum(right - column, widest * lanes), top, bottom
+        if operands.diagonals:
+            first, last = (top + x for x in operands.diagonals.transposed.clip(column, columns, top, bottom - top))
+        b, pitch = loader.load(operands.b.starting_at(0, column), columns, operands.k, last - first)
+        strip = _Strip(operands, arithmetic, b, pitch, sums, column, columns)
+        sweeps = [partial(strip.sweep, first, last, vectors) for vectors in range(1, widest + 1)]
+        _first_that([columns <= vectors * lanes for vectors in range(1, widest)], sweeps)
+
+
+def _corner(operands: Operands, mc: Value, nc: Value) -> tuple[Operands, Value, Value]:
+    """The first workgroup skips the divisions, which take as long as a product of 4x4."""
+    k = mc.k
+    place = [k.variable(k.index(0)) for _ in range(3)]
+    with k.when(k.group > 0):
+        for held, value in zip(place, dense_tile(operands, k.group, mc, nc), strict=True):
+            held.value = value
+    return operands.product(place[0].value), place[1].value * mc, place[2].value * nc
+
+
+def _first_that(conditions: Sequence[Value], arms: Sequence[Callable[[], None]]) -> None:
+    """Run the arm of the first condition that holds, or else the last."""
+    if not conditions:
+        return arms[0]()
+    return conditions[0].k.branch(conditions[0], arms[0], partial(_first_that, conditions[1:], arms[1:]))
+
+
+def _mask(count: Value, lanes: int) -> Value:
+    return count.k.constant(range(lanes), i32) < count.to(i32)
+
+
+class _StripLoader:
+    def __init__(self, k: Builder, arithmetic: Arithmetic, nr: int) -> None:
+        self._k, self._arithmetic, self._nr = k, arithmetic, nr
+        self._packer = ColumnPacker(k, "b strip", arithmetic.right, nr, 0, KC_BYTES // arithmetic.sums.size)
+
+    def load(self, b: Tensor, columns: Value, depth: Value, rows: Value) -> tuple[Pointer, Value]:
+        """Where the strip's rows are, and how far apart."""
+        k, sums, lanes, copy = self._k, self._arithmetic.sums, self._arithmetic.lanes, self._packer.panel(0)
+
+        def by_rows() -> None:
+            for start in k.range(0, columns, lanes):
+                for step in k.range(0, depth):
+                    (copy + step * self._nr + start).store(b.read(step, start, lanes, sums, columns - start))
+
+        if b.access.column_stride != 1:
+            self._packer.pack_by_transposing(b.transposed, columns, depth, grain=lanes)
+        elif b.access.dtype is not sums or not _has_masks(self._arithmetic):
+            by_rows()
+        else:
+            address, pitch = k.variable(b.origin.address()), k.variable(k.index(b.row_stride))
+            with k.when(rows >= _COPYING_ROWS):
+                by_rows()
+                address.value, pitch.value = copy.address(), self._nr
+            return k.pointer_at(address.value, "b", sums), pitch.value
+        return copy, k.index(self._nr)
+
+
+def _has_masks(arithmetic: Arithmetic) -> bool:
+    return arithmetic.sums.part.size in arithmetic.chip.masked_sizes
+
+
+@dataclass(frozen=True, eq=False)
+class _Strip:
+    """Some columns of b, and of the result."""
+
+    operands: Operands
+    arithmetic: Arithmetic
+    b: Pointer
+    pitch: Value
+    sums: Pointer  # through which they pass, so that all heights share one epilogue
+    column: Value
+    columns: Value
+
+    def sweep(self, first: Value, last: Value, vectors: int) -> None:
+        k, heights = first.k, _heights(self.arithmetic, vectors)
+        mask, row = (
+            _mask(self.columns - (vectors - 1) * self.arithmetic.lanes, self.arithmetic.lanes),
+            k.variable(first),
+        )
+        with k.loop_while(lambda: row.value < last):
+            rows = k.minimum(last - row.value, heights[0])
+            arms = [partial(self._multiply, row.value, rows, mr, vectors, mask) for mr in heights]
+            _first_that([rows > mr for mr in heights[1:]], arms)
+            if wanted := self.operands.diagonals:
+                is_whole = wanted.cover(row.value, self.column, rows, self.columns)
+                stores = (
+                    partial(self._store, row.value, rows, vectors, mask),
+                    partial(self._cross, row.value, rows, vectors),
+                )
+                k.branch(is_whole, *stores)
+            else:
+                self._store(row.value, rows, vectors, mask)
+            row.value += rows
+
+    def _multiply(self, row: Value, rows: Value, mr: int, vectors: int, mask: Value) -> None:
+        """Rows past the last repeat it."""
+        k, a, lanes = row.k, self.operands.a, self.arithmetic.lanes
+        tile = RegisterTile(k, self.arithmetic, mr, vectors, conjugates_left=a.access.dtype.conjugated)
+        lines = [a.starting_at(row + k.minimum(more, rows - 1), 0) for more in range(mr)]
+        masks = [*[None] * (vectors - 1), mask if _has_masks(self.arithmetic) else None]
+        for step in k.range(0, self.operands.k):
+            start = self.b + step * self.pitch
+            rights = [(start + index * lanes).load(lanes, where=each) for index, each in enumerate(masks)]
+            tile.multiply_add([line.at(0, step) for line in lines], rights)
+        for index, total in enumerate(total for totals in tile.totals() for total in totals):
+            (self.sums + index * lanes).store(total)
+
+    def _store(self, row: Value, rows: Value, vectors: int, mask: Value) -> None:
+        for down in row.k.range(0, rows):
+            for index in range(vectors):
+                self._finish(row + down, down * vectors + index, index, mask if index == vectors - 1 else None)
+
+    def _cross(self, row: Value, rows: Value, vectors: int) -> None:
+        """The store of a register tile that the diagonal crosses."""
+        k, wanted, lanes = row.k, self.operands.diagonals, self.arithmetic.lanes
+        assert wanted is not None
+        for down in k.range(0, rows):
+            start, stop = wanted.clip(row + down, 1, self.column, self.columns)
+            for index in k.range(start // lanes, k.ceil_div(k.maximum(stop, 0), lanes)):
+                mask = _mask(stop - index * lanes, lanes) & ~_mask(start - index * lanes, lanes)
+                self._finish(row + down, down * vectors + index, index, mask)
+
+    def _finish(self, row: Value, place: Value, index: Value | int, mask: Value | None) -> None:
+        lanes = self.arithmetic.lanes
+        column, run = self.column + index * lanes, (self.sums + place * lanes).load(lanes)
+        results = self.operands.epilogue(run, row, column, inside=True, mask=mask)
+        self.operands.out.at(row, column).store(results, where=mask)
+
+
+@dataclass(frozen=True)
+class Unpacked(Instance[Cpu]):
+    can_split = False
+    takes_domains = True
+
+    @property
+    def name(self) -> str:
+        return "unpacked"
+
+    def refusal(self, problem: Gemm, chip: Cpu) -> str | None:
+        form, sums = problem.form, problem.form.accumulator
+        if problem.groups or form.products > 1 or problem.is_encoded:
+            return "it takes one plain product"
+        if sums.is_integer or any(each.dtype.plain is not sums for each in (form.a, form.b, form.out)):
+            return "it takes factors and results of one type, of 32 bits or more"
+        if Arithmetic.fastest(form, chip).dot:
+            return "this math mode has a faster instruction"
+        is_gathered = form.out.column_stride != 1 or any(each.column_stride is None for _, each in form.inputs)
+        if is_gathered or any(isinstance(node, Also) for node in form.epilogue.walk()):
+            return "it needs one result, and the epilogue's inputs, with contiguous rows"
+        return None if problem.k * sums.size <= KC_BYTES else f"it takes K up to {KC_BYTES // sums.size}"
+
+    def is_batch_invariant(self, problem: Gemm, splits: int) -> bool:
+        """It sums as the packed family does one block of K."""
+        return True
+
+    def seconds(self, problem: Gemm, chip: Cpu, splits: int) -> float:
+        arithmetic, (m, n, depth) = Arithmetic.widening(problem.form, chip), (problem.m, problem.n, problem.k)
+        widest, vectors = _widest(arithmetic), ceil_div(n, arithmetic.lanes)
+
+        def strip(count: int) -> float:
+            mr = _heights(arithmetic, count)[0]
+            steps = round_up(m, 2) / mr * (arithmetic.step_cycles(mr, count) + 0.5) * depth
+            return max(steps, 4 * depth) + m * (3 * count * problem.epilogue_weight + 4) + 40
+
+        cycles = vectors // widest * strip(widest) + (strip(vectors % widest) if vectors % widest else 0)
+        cycles *= min(0.5 + widest * arithmetic.lanes / n, 1) if problem.triangle else 1
+        copying = 6 if problem.form.b.column_stride != 1 else 2 * (m >= _COPYING_ROWS or not _has_masks(arithmetic))
+        cycles += copying * vectors * depth * ceil_div(m, _MAX_MC)
+        # It fetches nothing ahead, and its strips cut across the rows of b and of the result.
+        beyond = max(problem.bytes_moved / problem.batch - chip.cache_bytes, 0)
+        return problem.batch * (cycles + 2 * beyond / BYTES_A_CYCLE) / CLOCK
+
+    def schedule(self, problem: Gemm, chip: Cpu, splits: int) -> Schedule:
+        seconds, arithmetic = self.seconds(problem, chip, splits), Arithmetic.widening(problem.form, chip)
+        mr, nr = _heights(arithmetic, _widest(arithmetic))[0], _widest(arithmetic) * arithmetic.lanes
+        mc, threads = round_up(ceil_div(problem.m, ceil_div(problem.m, _MAX_MC)), mr), threads_for(seconds)
+        nc = _MAX_NC if threads == 1 else min(round_up(ceil_div(problem.n, 2 * threads), nr), _MAX_NC)
+        tiles = problem.batch * ceil_div(problem.m, mc) * ceil_div(problem.n, nc)
+        arguments = {**gemm_arguments(problem), "mc": mc, "nc": nc, "mr": mr, "nr": nr}
+        kernel = KernelSpec(unpacked_gemm, (problem.form.unaligned, chip))
+        return Schedule((Launch(kernel, tiles, arguments, seconds=seconds),))
+
+
+INSTANCES = (Unpacked(),)
