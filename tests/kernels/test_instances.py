@@ -151,7 +151,8 @@ def test_every_instance_on_ragged_edges(backend):
                 out = backend.matmul(a, b, out=poisoned((*batch, *sizes[:2]), f32), instance=instance)
                 np.testing.assert_array_equal(out, a.astype(f64) @ b.astype(f64), instance)
                 tried.add(instance)
-    assert tried == names
+    left = {each.name: each.reason for each in backend.instances(a, b, all=True) if each.name in names - tried}
+    assert all("registers" in reason for reason in left.values()), left
 
 
 @on(*CPUS[:1])

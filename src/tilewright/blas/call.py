@@ -21,6 +21,7 @@ from tilewright.blas.enums import (
     member_of,
     setting,
 )
+from tilewright.problem import K, N
 from tilewright.products.bench_lines import Fields, type_name
 
 COMPUTE_TYPES = (f16, f32, f64, i32, c64, c128)
@@ -77,6 +78,11 @@ class Call:
     def routine(self) -> str:
         """gemm, gemmt, syrk or herk. The last two have A for B, and the opposite operation."""
         return self.function.partition("_")[0]
+
+    @cached_property
+    def cut(self) -> int | None:
+        """The axis that is cut into groups, in the C library's grouped product."""
+        return {"gemm_grouped_n_ex": N, "gemm_grouped_k_ex": K}.get(self.function)
 
     @cached_property
     def is_ex(self) -> bool:

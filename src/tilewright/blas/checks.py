@@ -11,6 +11,7 @@ from tilewright.blas.enums import DTYPES, BlasError, Operation, Status
 from tilewright.blas.pointers import Buffer, Flaw, Pointer, Scalar
 from tilewright.blas.rules import MIXES, OF_OPERANDS, OF_SIZES, PRECISIONS, passes
 from tilewright.planning.request import Number
+from tilewright.problem import N
 from tilewright.products.bench_lines import type_name
 from tilewright.symbolic import opaque
 
@@ -52,7 +53,7 @@ def has_work(call: Call, given: Given, device: Device) -> bool:
             _check_operand(call, operand, pointer, dtype, device)
     if isinstance(given.d, Buffer) and not given.d.writable:
         raise BlasError(Status.invalid_pointer, f"{call.operands[3].name} is read-only: pass a writable array")
-    if not call.has_pointer_arrays and _overlap(result := call.operands[3], call.batch):
+    if not call.has_pointer_arrays and call.cut != N and _overlap(result := call.operands[3], call.batch):
         cause = f"stride_{result.name} is {result.stride}, so the matrices of {result.name} overlap each other"
         raise BlasError(Status.invalid_size, f"{cause}: {result.leading * result.columns} keeps them apart")
     return True

@@ -93,7 +93,7 @@ def _run_with_care(
     try:
         work = _work_for(call, given, handle)
     except ScalarsNeeded:
-        work = _work_for(call, given := _read_back(handle, call, given, values), handle)
+        work = _work_for(call, given := read_back(handle, call, given, values), handle)
     if work and found is not None:
         candidates = BlasOp(call, given, target, handle._math_mode).plan.candidates
         found |= {index_of(each.name): each.name for each in candidates if each.supported}
@@ -166,7 +166,7 @@ def _stream(handle: Handle, currents: Sequence[Callable[[], int]]) -> int:
     return stream
 
 
-def _read_back(handle: Handle, call: Call, given: Given, values: list[Any]) -> Given:
+def read_back(handle: Handle, call: Call, given: Given, values: list[Any]) -> Given:
     """Wait for the device's scalars, and go on as if the host had passed them."""
     target, compute = handle._target, call.scalar_type(given.compute)
     scalars: dict[str, Any] = {name: getattr(given, name) for name in ("alpha", "beta")[call.k == 0 :]}

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from math import gcd
 from typing import cast
 
-from tilewright.arrays.dtypes import DType, f32
+from tilewright.arrays.dtypes import DType, f32, i32
 from tilewright.arrays.view import ALIGNMENT, View
 from tilewright.blas.call import Call, Operand
 from tilewright.blas.checks import Given, has_work, types_of
@@ -22,7 +22,7 @@ from tilewright.kernels import instances_for
 from tilewright.matrix import Matrix
 from tilewright.planning.options import Options
 from tilewright.planning.request import Number, scaled_sum
-from tilewright.problem import Gemm, Triangle
+from tilewright.problem import Gemm, Groups, Triangle
 from tilewright.runtime.op import GemmOp
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.resizing import DynamicCall
@@ -40,7 +40,7 @@ def index_of(instance: str) -> int:
 class BlasOp(GemmOp):
     """For a call that has passed the checks, and has something to compute."""
 
-    slots = SLOTS
+    slots: Sequence[str] = SLOTS
     dynamic: DynamicCall
 
     def __init__(self, call: Call, given: Given, target: Target, math_mode: int) -> None:
@@ -65,7 +65,7 @@ class BlasOp(GemmOp):
         return self.dynamic.compile(self)
 
 
-def work_for(call: Call, given: Given, target: Target, math_mode: int) -> BlasOp | None:
+def work_for(call: Call, given: Given, target: Target, math_mode: int, kind: type[BlasOp] = BlasOp) -> BlasOp | None:
     """Check a call. None for a quick return. Where its launcher has been replayed, its plan is that of other sizes."""
 
     def resized(size: Callable[[int], int]) -> Given:
@@ -73,14 +73,14 @@ def work_for(call: Call, given: Given, target: Target, math_mode: int) -> BlasOp
 
     def make(size: Callable[[int], int]) -> BlasOp:
         has_work(new := call.resized(size), pointers := resized(size), target.device)
-        return BlasOp(new, pointers, target, math_mode)
+        return kind(new, pointers, target, math_mode)
 
     sizes = *call.sizes, *(each.size for each in given if type(each) is Buffer)
-    dynamic = DynamicCall((call.outline, resized(lambda _: 0), target, math_mode), sizes, make)
+    dynamic = DynamicCall((call.outline, resized(lambda _: 0), target, math_mode, kind), sizes, make)
     if replayed := dynamic.replayed():
         (work := cast(BlasOp, copy(replayed[0]))).launcher = replayed[1]
     elif has_work(call, given, target.device):
-        (work := BlasOp(call, given, target, math_mode)).dynamic = dynamic
+        (work := kind(call, given, target, math_mode)).dynamic = dynamic
     else:
         return None
     return work
@@ -103,8 +103,12 @@ def _problem(call: Call, given: Given) -> Gemm:
     alpha, beta = (each if isinstance(each, Number) else View(given.compute, (), ()) for each in given[4:6])
     epilogue = scaled_sum([("alpha", alpha if call.k else Number.ZERO, Product()), ("beta", beta, Input("c"))])
     in_memory = [matrix for matrix, each in zip(scalars, (alpha, beta), strict=True) if isinstance(each, View)]
+    problem = Gemm.reading(a, b, out, epilogue, (c, *in_memory))
+    if call.cut:
+        table = Matrix("sizes", i32, (1, call.batch), (0, 1), i32.size)
+        return replace(problem, groups=Groups(call.cut, False, i32), table=table)
     triangle = None if call.routine == "gemm" else Triangle(call.fill is Fill.upper, call.routine == "herk")
-    return replace(Gemm.reading(a, b, out, epilogue, (c, *in_memory)), triangle=triangle)
+    return replace(problem, triangle=triangle)
 
 
 def _matrix(call: Call, slot: str, operand: Operand, pointer: Pointer, dtype: DType) -> Matrix:

@@ -3,7 +3,8 @@
 A condition is an expression that means the same in both languages, once `and`, `or` and `not` are spelt as in C. Its
 names are those of rocBLAS's arguments, where a pointer is true unless it is null, and these:
 
-    is_ex, is_triangular        the kind of function
+    is_ex, is_triangular,
+    is_grouped                  the kind of function
     banned                      an operation that the function does not take, or 0
     rows_a, rows_b              as those matrices are stored
     multiplies                  k > 0, and alpha is not known to be zero
@@ -18,6 +19,7 @@ from typing import NamedTuple
 
 from tilewright.arrays.dtypes import bf16, c64, c128, f16, f32, f64, i8, i32
 from tilewright.blas.enums import BlasError, Status
+from tilewright.planning.grouped import MAX_GROUPS
 
 PRECISIONS = (f16, f32, f64, c64, c128)
 # The types of A and B, of C and D, and of alpha and beta
@@ -53,6 +55,12 @@ OF_SIZES = (
     Rule("not beta", _POINTER, f"beta {_NULL}"),
     Rule("k > 0 and not alpha", _POINTER, f"alpha {_NULL}"),
     Rule("is_ex and not d", _POINTER, f"d {_NULL}"),
+)
+# Only the C library has groups.
+OF_GROUPS = (
+    Rule("is_grouped and cut != 1 and cut != 2", _VALUE, "cut is neither tilewright_cut_n nor tilewright_cut_k"),
+    Rule(f"is_grouped and batch_count > {MAX_GROUPS}", _SIZE, f"a product takes at most {MAX_GROUPS} groups"),
+    Rule("is_grouped and not sizes", _POINTER, f"sizes {_NULL}"),
 )
 # These depend on the values of the scalars.
 OF_OPERANDS = (

@@ -94,7 +94,7 @@ class Builder:
         self.function = machine.declare(self.module, name)
         self.prologue = ir.IRBuilder(self.function.append_basic_block())
         self.ir = ir.IRBuilder(self.function.append_basic_block())
-        self.argument_bytes = 0
+        self.argument_block, self.argument_bytes = self.function.args[0], 0
         self.resident_groups = 1  # the compiler rations registers so that this many groups fit on an SM
         self.starts_early = False  # whether it waits for earlier kernels itself, and so may be launched sooner
         self._parameters: dict[str, Parameter] = {}
@@ -142,7 +142,7 @@ class Builder:
         parameter = self._parameters[name]
         if parameter.code != code:
             raise KernelTypeError(f"the argument '{name}' is declared twice, with different types")
-        return self.ir.gep(self.function.args[0], [llvm_index(parameter.offset)], source_etype=llvm_type(u8))
+        return self.ir.gep(self.argument_block, [llvm_index(parameter.offset)], source_etype=llvm_type(u8))
 
     @property
     def thread(self) -> Value:

@@ -153,11 +153,11 @@ class Operands:
     ) -> Value:
         """The results for a run of a row's sums, or of both in a dual product.
 
-        Unless it lies `inside`, or a `mask` says which of it does, it may overhang.
+        Unless it lies `inside`, it may overhang. On a CPU, it is enough that the part under a `mask` does.
         """
         sums = [sums] if isinstance(sums, Value) else sums
         k, form, width = row.k, self.form, sums[0].width
-        extent = None if inside or mask is not None else (self.m, self.n)
+        extent = None if inside else (self.m, self.n)
         run = _SummedRun(self._inputs, row, column, width, extent, self._scalars, mask=mask, operands=self, sums=sums)
         results = lower(k, form.epilogue, form.epilogue_type, width, run)
         results = real_on_diagonal(results, row, column) if form.triangle else results

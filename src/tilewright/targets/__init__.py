@@ -1,6 +1,7 @@
 """Targets describe a device, and lower, compile, cache and launch kernels for it."""
 
 import functools
+from importlib import import_module
 
 from tilewright.arrays.view import GPU_KINDS, Device
 from tilewright.process import delaying_forks
@@ -54,6 +55,13 @@ def running_target(name: str) -> Target:
         f"unknown target '{name}': use 'cpu', 'cuda:N', 'hip:N', 'cpu:' with one of {', '.join(CPUS)}, "
         f"or 'sim:' with one of {', '.join(GPUS)}"
     )
+
+
+@delaying_forks()
+def current_device(kind: str) -> int:
+    """The number of the GPU that this thread's own calls of CUDA or HIP would use."""
+    number: int = import_module(f"{__name__}.{'nvidia' if kind == 'cuda' else 'amd'}.driver").current_device()
+    return number
 
 
 @delaying_forks()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tilewright.arrays.dtypes import i32
+from tilewright.arrays.dtypes import boolean, i32
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.graph.expression import Also
 from tilewright.integers import ceil_div, round_up
@@ -23,12 +23,13 @@ from tilewright.kernels.operands import Operands, gemm_arguments
 from tilewright.kernels.tensor import Tensor
 from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Cpu
+from tilewright.targets.host.machine import rereading_arguments
 from tilewright.targets.host.pool import threads_for
 from tilewright.targets.launch import KernelSpec, Launch, Schedule
 
 _MAX_MC, _MAX_NC = 192, 512
 _TALLEST = 8  # each row of a takes a general register
-_COPYING_ROWS = 24  # with so many, an aligned copy of b costs less than loads that straddle cache lines
+_COPYING_ROWS, _NEAR_BYTES = 24, 24 << 10  # so many rows of a pay for a copy of a strip that is spread more widely
 
 
 def _widest(arithmetic: Arithmetic) -> int:
@@ -42,10 +43,22 @@ def _heights(arithmetic: Arithmetic, vectors: int) -> list[int]:
 
 
 def unpacked_gemm(k: Builder, form: Form, chip: Cpu) -> None:
+    operands, mc, nc = Operands(k, form), k.argument("mc"), k.argument("nc")
+    number, down, across = dense_tile(operands, k.group, mc, nc)
+    rows, columns = (down * mc, k.minimum((down + 1) * mc, operands.m)), (across * nc, k.minimum((across + 1) * nc, operands.n))
+    _multiply(form, chip, number, rows, columns)
+
+
+def single_gemm(k: Builder, form: Form, chip: Cpu) -> None:
+    """One product in one workgroup, for callers in C: finding a tile would take as long as all the work of a 4x4."""
+    zero = k.index(0)
+    _multiply(form, chip, zero, (zero, k.argument("m")), (zero, k.argument("n")))
+
+
+def _multiply(form: Form, chip: Cpu, number: Value, rows: tuple[Value, Value], across: tuple[Value, Value]) -> None:
     """A strip of b stays in the first-level cache while the rows of a pass over it."""
-    arithmetic, operands = Arithmetic.widening(form, chip), Operands(k, form)
-    operands, top, left = _corner(operands, mc := k.argument("mc"), nc := k.argument("nc"))
-    bottom, right = k.minimum(top + mc, operands.m), k.minimum(left + nc, operands.n)
+    k, (top, bottom), (left, right) = number.k, rows, across
+    arithmetic, operands = Arithmetic.widening(form, chip), Operands(k, form).product(number)
     lanes, widest = arithmetic.lanes, _widest(arithmetic)
     loader = _StripLoader(k, arithmetic, widest * lanes)
     sums = k.shared("sums", arithmetic.sums, _TALLEST * widest * lanes, align=CACHE_LINE)
@@ -54,19 +67,9 @@ def unpacked_gemm(k: Builder, form: Form, chip: Cpu) -> None:
         if operands.diagonals:
             first, last = (top + x for x in operands.diagonals.transposed.clip(column, columns, top, bottom - top))
         b, pitch = loader.load(operands.b.starting_at(0, column), columns, operands.k, last - first)
-        strip = _Strip(operands, arithmetic, b, pitch, sums, column, columns)
+        strip = _Strip(form, number, arithmetic, b, pitch, sums, column, columns)
         sweeps = [partial(strip.sweep, first, last, vectors) for vectors in range(1, widest + 1)]
         _first_that([columns <= vectors * lanes for vectors in range(1, widest)], sweeps)
-
-
-def _corner(operands: Operands, mc: Value, nc: Value) -> tuple[Operands, Value, Value]:
-    """The first workgroup skips the divisions, which take as long as a product of 4x4."""
-    k = mc.k
-    place = [k.variable(k.index(0)) for _ in range(3)]
-    with k.when(k.group > 0):
-        for held, value in zip(place, dense_tile(operands, k.group, mc, nc), strict=True):
-            held.value = value
-    return operands.product(place[0].value), place[1].value * mc, place[2].value * nc
 
 
 def _first_that(conditions: Sequence[Value], arms: Sequence[Callable[[], None]]) -> None:
@@ -100,7 +103,7 @@ class _StripLoader:
             by_rows()
         else:
             address, pitch = k.variable(b.origin.address()), k.variable(k.index(b.row_stride))
-            with k.when(rows >= _COPYING_ROWS):
+            with k.when((rows >= _COPYING_ROWS) & (abs(pitch.value) * depth > _NEAR_BYTES // sums.size)):
                 by_rows()
                 address.value, pitch.value = copy.address(), self._nr
             return k.pointer_at(address.value, "b", sums), pitch.value
@@ -115,13 +118,19 @@ def _has_masks(arithmetic: Arithmetic) -> bool:
 class _Strip:
     """Some columns of b, and of the result."""
 
-    operands: Operands
+    form: Form
+    number: Value  # of its product
     arithmetic: Arithmetic
     b: Pointer
     pitch: Value
     sums: Pointer  # through which they pass, so that all heights share one epilogue
     column: Value
     columns: Value
+
+    @property
+    def operands(self) -> Operands:
+        with rereading_arguments(k := self.number.k):
+            return Operands(k, self.form).product(self.number)
 
     def sweep(self, first: Value, last: Value, vectors: int) -> None:
         k, heights = first.k, _heights(self.arithmetic, vectors)
@@ -133,50 +142,52 @@ class _Strip:
             rows = k.minimum(last - row.value, heights[0])
             arms = [partial(self._multiply, row.value, rows, mr, vectors, mask) for mr in heights]
             _first_that([rows > mr for mr in heights[1:]], arms)
-            if wanted := self.operands.diagonals:
-                is_whole = wanted.cover(row.value, self.column, rows, self.columns)
-                stores = (
-                    partial(self._store, row.value, rows, vectors, mask),
-                    partial(self._cross, row.value, rows, vectors),
-                )
-                k.branch(is_whole, *stores)
+            operands = self.operands
+            store = partial(self._store, operands, row.value, rows, vectors, mask)
+            if wanted := operands.diagonals:
+                cross = partial(self._store_across_diagonal, operands, row.value, rows, vectors)
+                k.branch(wanted.cover(row.value, self.column, rows, self.columns), store, cross)
             else:
-                self._store(row.value, rows, vectors, mask)
+                store()
             row.value += rows
 
     def _multiply(self, row: Value, rows: Value, mr: int, vectors: int, mask: Value) -> None:
         """Rows past the last repeat it."""
-        k, a, lanes = row.k, self.operands.a, self.arithmetic.lanes
+        k, operands, lanes = row.k, self.operands, self.arithmetic.lanes
+        a = operands.a
         tile = RegisterTile(k, self.arithmetic, mr, vectors, conjugates_left=a.access.dtype.conjugated)
         lines = [a.starting_at(row + k.minimum(more, rows - 1), 0) for more in range(mr)]
         masks = [*[None] * (vectors - 1), mask if _has_masks(self.arithmetic) else None]
-        for step in k.range(0, self.operands.k):
+        for step in k.range(0, operands.k):
             start = self.b + step * self.pitch
             rights = [(start + index * lanes).load(lanes, where=each) for index, each in enumerate(masks)]
             tile.multiply_add([line.at(0, step) for line in lines], rights)
         for index, total in enumerate(total for totals in tile.totals() for total in totals):
             (self.sums + index * lanes).store(total)
 
-    def _store(self, row: Value, rows: Value, vectors: int, mask: Value) -> None:
-        for down in row.k.range(0, rows):
-            for index in range(vectors):
-                self._finish(row + down, down * vectors + index, index, mask if index == vectors - 1 else None)
+    def _store(self, operands: Operands, row: Value, rows: Value, vectors: int, mask: Value) -> None:
+        """In runs as long as can be, since the epilogue branches for each. LLVM masks only powers of two well."""
+        k, lanes, last = row.k, self.arithmetic.lanes, vectors & -vectors
+        masks, head = k.vector([*[k.constant(True, boolean, lanes)] * (last - 1), mask]), (vectors - last) * lanes
+        for down in k.range(0, rows):
+            sums = self.sums + down * vectors * lanes
+            if head:
+                _finish(operands, sums.load(head), row + down, self.column, None)
+            _finish(operands, (sums + head).load(masks.width), row + down, self.column + head, masks)
 
-    def _cross(self, row: Value, rows: Value, vectors: int) -> None:
-        """The store of a register tile that the diagonal crosses."""
-        k, wanted, lanes = row.k, self.operands.diagonals, self.arithmetic.lanes
+    def _store_across_diagonal(self, operands: Operands, row: Value, rows: Value, vectors: int) -> None:
+        k, wanted, lanes = row.k, operands.diagonals, self.arithmetic.lanes
         assert wanted is not None
         for down in k.range(0, rows):
             start, stop = wanted.clip(row + down, 1, self.column, self.columns)
-            for index in k.range(start // lanes, k.ceil_div(k.maximum(stop, 0), lanes)):
-                mask = _mask(stop - index * lanes, lanes) & ~_mask(start - index * lanes, lanes)
-                self._finish(row + down, down * vectors + index, index, mask)
+            for first in k.range(start // lanes * lanes, stop, lanes):
+                mask = _mask(stop - first, lanes) & ~_mask(start - first, lanes)
+                sums = (self.sums + down * vectors * lanes + first).load(lanes)
+                _finish(operands, sums, row + down, self.column + first, mask)
 
-    def _finish(self, row: Value, place: Value, index: Value | int, mask: Value | None) -> None:
-        lanes = self.arithmetic.lanes
-        column, run = self.column + index * lanes, (self.sums + place * lanes).load(lanes)
-        results = self.operands.epilogue(run, row, column, inside=True, mask=mask)
-        self.operands.out.at(row, column).store(results, where=mask)
+
+def _finish(operands: Operands, sums: Value, row: Value, column: Value, mask: Value | None) -> None:
+    operands.out.at(row, column).store(operands.epilogue(sums, row, column, inside=True, mask=mask), where=mask)
 
 
 @dataclass(frozen=True)

@@ -102,6 +102,10 @@ def device_count() -> int:
         return 0
 
 
+def current_device() -> int:
+    return int(check(api().hipGetDevice()))
+
+
 class HipDriver(Driver):
     def __init__(self, index: int) -> None:
         self._hip, self._index = api(), index
@@ -113,7 +117,7 @@ class HipDriver(Driver):
         self._freeing = threading.Lock()
 
     def is_current(self) -> bool:
-        return bool(check(api().hipGetDevice()) == self._index)
+        return current_device() == self._index
 
     @contextmanager
     def outside_capture(self) -> Iterator[None]:

@@ -1,5 +1,8 @@
 """Kernels on a CPU: a workgroup is one work-item, and its shared memory is its thread's scratch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from llvmlite import ir
 
 from tilewright.arrays.dtypes import DType, f16, f32, i32, i64
@@ -22,6 +25,16 @@ def return_if(condition: Value) -> None:
     with (k := condition.k).when(condition):
         k.ir.ret_void()
         k.ir.position_at_end(k.function.append_basic_block())
+
+
+@contextmanager
+def rereading_arguments(k: Builder) -> Iterator[None]:
+    """Arguments that the block asks for are read there. LLVM would hoist all that follows from them out of the loops,
+    for every branch at once, and spill sums to keep it."""
+    block, kind = k.argument_block, ir.FunctionType(ir.PointerType(), [ir.PointerType()])
+    k.argument_block = k.ir.asm(kind, "", "=r,0", [block], side_effect=True)
+    yield
+    k.argument_block = block
 
 
 class HostMachine(Machine):

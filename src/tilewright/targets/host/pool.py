@@ -31,7 +31,7 @@ from tilewright.targets.launch import Launcher, Values
 from tilewright.targets.launcher.table import FREE, HostStream
 
 _HUGE_PAGE = 2 << 20
-_SHARE_SECONDS = 50e-6  # less work than this gains nothing even from workers that are spinning
+SHARE_SECONDS = 50e-6  # less work than this gains nothing even from workers that are spinning
 _WAKE_SECONDS = 150e-6  # less work than this is over before a sleeping worker has woken
 _PATIENCE_SECONDS = 20e-3  # that Ctrl-C may wait, by the model; starting a thread takes a two-hundredth of it
 _OPENMP_SECONDS = 10e-6  # the least work to share with torch's threads, which its last operator has left spinning
@@ -134,7 +134,7 @@ def threads_for(seconds: float) -> int:
     """How many threads to cut a launch for, if one would take `seconds` over it."""
     if runs_on_torchs():
         return int(min(thread_count(), max(2 * seconds // _OPENMP_SECONDS, 1)))
-    return 1 if seconds < _SHARE_SECONDS else int(min(thread_count(), max(2 * seconds / _WAKE_SECONDS, 2)))
+    return 1 if seconds < SHARE_SECONDS else int(min(thread_count(), max(2 * seconds / _WAKE_SECONDS, 2)))
 
 
 @opaque
@@ -146,7 +146,7 @@ def groups_for(seconds: float) -> int:
 
 def is_brief(seconds: float) -> bool:
     """Whether launches that take so long are best run at once, by the thread that makes them."""
-    return seconds < (_OPENMP_SECONDS if runs_on_torchs() and thread_count() > 1 else _SHARE_SECONDS)
+    return seconds < (_OPENMP_SECONDS if runs_on_torchs() and thread_count() > 1 else SHARE_SECONDS)
 
 
 @cache

@@ -10,6 +10,11 @@ from tilewright.targets.launcher.table import Contents, Loaded, Refusal, Station
 from tilewright.targets.target import CompiledTarget
 
 
+def table_of(launcher: Launcher) -> bytes | None:
+    """What C would pass to the native launcher, if this is one."""
+    return launcher.args[0] if isinstance(launcher, partial) and launcher.func is builtins().launch else None
+
+
 class NativeTarget(CompiledTarget):
     station: Station
     runs_tables = True

@@ -72,6 +72,10 @@ def device_count() -> int:
         return 0
 
 
+def current_device() -> int:
+    return int(check(api().cuCtxGetDevice())) if int(check(api().cuCtxGetCurrent())) else 0
+
+
 @contextmanager
 def outside_capture(context: Any) -> Iterator[None]:
     """Make `context` current, and allow set-up calls that a graph capture in progress would forbid."""
