@@ -174,5 +174,5 @@ def _c_message(cause: str) -> str:
 
 def _run(*command: str, folder: Path) -> None:
     outcome = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
-    if outcome.returncode or (outcome.stderr and os.environ.get("TW_DEBUG")):
+    if outcome.returncode:
         raise BuildError(f"{command[0]} could not build the library:\n{outcome.stderr.strip()}")

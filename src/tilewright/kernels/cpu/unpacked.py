@@ -45,7 +45,10 @@ def _heights(arithmetic: Arithmetic, vectors: int) -> list[int]:
 def unpacked_gemm(k: Builder, form: Form, chip: Cpu) -> None:
     operands, mc, nc = Operands(k, form), k.argument("mc"), k.argument("nc")
     number, down, across = dense_tile(operands, k.group, mc, nc)
-    rows, columns = (down * mc, k.minimum((down + 1) * mc, operands.m)), (across * nc, k.minimum((across + 1) * nc, operands.n))
+    rows, columns = (
+        (down * mc, k.minimum((down + 1) * mc, operands.m)),
+        (across * nc, k.minimum((across + 1) * nc, operands.n)),
+    )
     _multiply(form, chip, number, rows, columns)
 
 
