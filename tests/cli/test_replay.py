@@ -10,6 +10,8 @@ from tilewright.bench import ahead, timing, tune
 from tilewright.bench.case import Case
 from tilewright.bench.devices import open_rig
 from tilewright.bench.logs import lines
+from tilewright.bench.results import UnmeasuredError
+from tilewright.bench.triangular import TriangularWorkload
 from tilewright.bench.workload import Workload
 from tilewright.cli import replay
 from tilewright.planning.options import Options
@@ -126,6 +128,18 @@ def test_we_and_every_peer_compute_what_was_logged(line, target):
     workload.judge(x)
     for name, peer in workload.peers()[0].items():
         assert check.norm_error(ours, workload.compute(peer).out, reduce="max") < 0.01, name
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["herk -r f32_c --uplo U --transposeA C -n 9 -k 7 --alpha 2 --lda 8 --beta 0.5 --ldc 10",
+     "gemmt_batched -r f32_r --uplo L --transposeA T -n 9 -k 7 --batch_count 3"],
+)  # fmt: skip
+def test_a_triangle_is_replayed_and_checked_as_one(line):
+    workload = TriangularWorkload(case_of(f"rocblas-bench -f {line}"), open_rig("cpu"), sets=1)
+    workload.judge(workload.compute(workload.ours(Options())))
+    with pytest.raises(UnmeasuredError, match="the other triangle"):
+        workload.compute(workload.offered_peers()["NumPy"])
 
 
 def test_a_logged_case_is_column_major():

@@ -10,6 +10,7 @@ from tilewright.bench.operands import Contender
 from tilewright.bench.results import Result, UnmeasuredError
 from tilewright.bench.rig import Rig
 from tilewright.bench.timing import ROUNDS, Timer, race
+from tilewright.bench.triangular import TriangularWorkload
 from tilewright.bench.weights import WeightWorkload
 from tilewright.bench.workload import Workload
 from tilewright.planning.options import Options
@@ -26,8 +27,8 @@ def workload_type(case: Case) -> type[Workload]:
         return ExpertsWorkload
     if case.op in GROUPED_OPS:
         return GroupedWorkload
-    if isinstance(case, LoggedCase) and case.groups:
-        return ListWorkload
+    if isinstance(case, LoggedCase) and (case.groups or case.call.uplo):
+        return ListWorkload if case.groups else TriangularWorkload
     return InteractionWorkload if case.is_interaction else WeightWorkload if case.weight_format else Workload
 
 

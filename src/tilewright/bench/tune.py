@@ -8,6 +8,7 @@ from tilewright.bench.results import Result, UnmeasuredError
 from tilewright.bench.rig import Rig
 from tilewright.bench.sweep import fastest_first, forced, supporting, trial
 from tilewright.bench.timing import ROUNDS, race
+from tilewright.bench.triangular import TriangularWorkload
 from tilewright.bench.workload import Workload, plan_for
 from tilewright.planning import tuning
 from tilewright.planning.options import Options
@@ -47,8 +48,8 @@ def tune(case: Case, rig: Rig, options: Options | None = None, rounds: int = ROU
     """Try every contestant briefly, let the leaders challenge the model's pick, and store the winner."""
     options = options or Options()
     with Tuning(case).attempt() as found:
-        if case.is_routed:
-            raise UnmeasuredError("skipped", "tuning files do not hold grouped products")
+        if case.is_routed or workload_type(case) is TriangularWorkload:
+            raise UnmeasuredError("skipped", "tuning files do not hold grouped products or triangles")
         if not (kernels := contestants(case, rig, options)):
             raise UnmeasuredError("skipped", "no instance supports this problem")
         workload = workload_type(case)(case, rig, options.math)

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.arrays.dtypes import DType, as_dtype, f32
+from tilewright.arrays.view import Device
 from tilewright.bench.case import Case, Storage
 from tilewright.bench.logs.flags import DTYPES, Flags, UnreadableError
 from tilewright.bench.operands import Terms
 from tilewright.formats.format import SCALE_TYPES, WHOLE, Block, scale_shape
+from tilewright.problem import Gemm, Triangle
 
 SUITE_OPS = ("swiglu", "forward", "backward")  # the suites' rows that are more than one product
 
@@ -50,6 +52,7 @@ class LoggedCall(NamedTuple):
     order: str = "column"  # or "row", from a table of shapes
     notes: str = ""  # what was logged but is not repeated
     groups: tuple["LoggedCall", ...] = ()  # all those of a grouped call, whose other fields are then the first one's
+    uplo: str = ""  # the triangle of a syrk, herk or gemmt: "U" or "L"
 
     def __str__(self) -> str:
         return f"{self.shape} {self.types} {self.trans_a}{self.trans_b}"
@@ -91,6 +94,7 @@ class LoggedCall(NamedTuple):
             ("scaled", self.scale_a or self.scale_b),
             (self.math, self.math != "default"),
             (self.function, self.function in SUITE_OPS),
+            (f"{self.function} {self.uplo}", self.uplo),
             ("pointers", self.has_pointer_arrays),
             *layout,
         ]
@@ -120,8 +124,8 @@ class LoggedCall(NamedTuple):
         """For JSON, which has no complex numbers."""
         parts = {"alpha": self.alpha.real, "alphai": self.alpha.imag, "beta": self.beta.real, "betai": self.beta.imag}
         record = self._asdict() | parts | {"groups": [each.record() for each in self.groups]}
-        # A table of shapes has no place for groups, and refuses this op rather than run the first alone.
-        return record | ({"op": "grouped_gemm"} if self.groups else {})
+        # A table of shapes has no place for groups or a triangle, and refuses these ops rather than run another product.
+        return record | ({"op": "grouped_gemm"} if self.groups else {"op": self.function} if self.uplo else {})
 
     def by_rows(self) -> "LoggedCall":
         """The same memory read row by row holds Dᵀ = op(B)ᵀ @ op(A)ᵀ."""
@@ -129,7 +133,8 @@ class LoggedCall(NamedTuple):
             return self
         pairs = (("m", "n"), ("a_type", "b_type"), *((f"{x}a", f"{x}b") for x in ("trans_", "ld", "stride_", "scale_")))
         traded = {one: getattr(self, other) for pair in pairs for one, other in (pair, pair[::-1])}
-        return self._replace(**traded, bias={"m": "n", "n": "m", "": ""}[self.bias], order="row")
+        bias, uplo = {"m": "n", "n": "m", "": ""}[self.bias], {"U": "L", "L": "U", "": ""}[self.uplo]
+        return self._replace(**traded, bias=bias, uplo=uplo, order="row")
 
     def case(self, *, in_place: bool = True) -> "LoggedCase":
         """No log says whether C is D. Where it may be, `in_place` spares the peers a copy."""
@@ -155,7 +160,12 @@ class LoggedCase(Case):
 
     @property
     def flops(self) -> int:
-        return sum(each.flops for each in self.groups) if self.groups else super().flops
+        whole = sum(each.flops for each in self.groups) if self.groups else super().flops
+        return whole * (self.n + 1) // (2 * self.n) if self.call.uplo and self.n else whole
+
+    def problem(self, device: Device) -> Gemm:
+        problem = super().problem(device)
+        return replace(problem, triangle=Triangle(self.call.uplo == "U")) if self.call.uplo else problem
 
     @property
     def traffic(self) -> int:

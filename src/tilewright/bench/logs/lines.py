@@ -96,6 +96,8 @@ def _from_command(command: str, rest: str, comment: str, *, is_cut: bool) -> Log
     function, has_sizes = "matmul" if is_hipblaslt else _function_in(words), not _SIZES.isdisjoint(words)
     if not _NOT_A_RUN.isdisjoint(words) or not (function or has_sizes):
         return None
+    if has_sizes and rocblas.TRIANGULAR.fullmatch(function):
+        return rocblas.triangular_call_of(rocblas.SYNTAX.parse(words))
     if function and not (is_hipblaslt or rocblas.is_gemm(function) or function.startswith("$")):
         return None
     if not has_sizes and (_WORDS.search(options) or (after.startswith("`") and _WORDS.search(after))):

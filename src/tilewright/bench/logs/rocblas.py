@@ -29,6 +29,7 @@ SYNTAX = Syntax(
 )
 
 _FUNCTION = re.compile(r"(?:testing_|rocblas_)?([hsdcz]?)(gemm(?:_batched|_strided_batched)?)(_ex3?)?(?:_64)?")
+TRIANGULAR = re.compile(r"(?:gemmt|syrk|herk)(?:_batched|_strided_batched)?")
 FUNCTIONS = {
     f"gemm{form}{ex}": f"gemm{form}{ex}" for ex in ("", "_ex") for form in ("", "_batched", "_strided_batched")
 }
@@ -93,8 +94,19 @@ def call_of(flags: Flags, *, tight: bool, logged: bool, raised: list[tuple[str, 
     math = flags.choice("math_mode", _MATH_MODES, "default") if a == "f32_r" else "default"
     fields = (m, n, k, batch, trans_a, trans_b, *leading, *strides, a, b, c, d, compute, *scalars)
     notes = unsupported and f"flags={unsupported}"
-    call = LoggedCall._make((*fields, FUNCTIONS[form + ex], math, *_NO_EPILOGUE, "column", notes, ()))
+    call = LoggedCall._make((*fields, FUNCTIONS[form + ex], math, *_NO_EPILOGUE, "column", notes, (), ""))
     return settled(call) if logged else call
+
+
+def triangular_call_of(flags: Flags) -> LoggedCall:
+    """A program's syrk, herk or gemmt, as the square product that it is half of. A batch is taken to be strided."""
+    routine, _, form = flags["function"].lower().partition("_")
+    square = Flags(flags | {"function": "gemm_strided_batched" if form else "gemm", "m": flags.get("n", str(_SIZE))})
+    if routine != "gemmt":
+        turned = "n" if flags.operation("transa") != "N" else "c" if routine == "herk" else "t"
+        square |= {"transb": turned} | {f"{x}b": flags[f"{x}a"] for x in ("ld", "stride_") if f"{x}a" in flags}
+    call = call_of(square, tight=True, logged=True)
+    return call._replace(function=routine, uplo=flags.choice("uplo", {"u": "U", "l": "L"}, "U"))
 
 
 @cache
