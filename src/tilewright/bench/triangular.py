@@ -34,7 +34,9 @@ class TriangularWorkload(Workload):
         function, count = getattr(blas, f"{call.function}_strided_batched"), 1 + (call.function == "gemmt")
 
         def contender(x: OperandSet) -> Call:
-            b, a, out = ((x.memory[name], (lying := case.storage[name]).leading, lying.step) for name in ("b", "a", "out"))
+            b, a, out = (
+                (x.memory[name], (lying := case.storage[name]).leading, lying.step) for name in ("b", "a", "out")
+            )
             head = handle, "L" if call.uplo == "U" else "U", *(call.trans_b, call.trans_a)[:count], case.n, case.k
             return partial(function, *head, terms.alpha, *(*b, *a)[: 3 * count], terms.beta, *out, case.batch)
 

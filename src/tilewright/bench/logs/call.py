@@ -124,7 +124,7 @@ class LoggedCall(NamedTuple):
         """For JSON, which has no complex numbers."""
         parts = {"alpha": self.alpha.real, "alphai": self.alpha.imag, "beta": self.beta.real, "betai": self.beta.imag}
         record = self._asdict() | parts | {"groups": [each.record() for each in self.groups]}
-        # A table of shapes has no place for groups or a triangle, and refuses these ops rather than run another product.
+        # A table of shapes has no place for groups or a triangle, and refuses these ops rather than run another.
         return record | ({"op": "grouped_gemm"} if self.groups else {"op": self.function} if self.uplo else {})
 
     def by_rows(self) -> "LoggedCall":
