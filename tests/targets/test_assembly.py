@@ -1,11 +1,17 @@
 """Code for devices that are not here: NVIDIA's through ptxas, and that of every CPU."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
-from tilewright.kernels import instances_for
-from tilewright.targets import GPUS
+from tilewright.arrays import dtypes
+from tilewright.kernels import instances_for, routing
+from tilewright.kernels.mirror import mirroring
+from tilewright.problem import Triangle
+from tilewright.runtime.plan import Plan
+from tilewright.targets import GPUS, assembling_target
+from tilewright.targets.launch import KernelSpec, Schedule
 
 from ptxas import assembled
 from support import FOR_WEIGHTS, LAYOUTS, plan_for, weights_plan
@@ -131,3 +137,18 @@ def test_cpu_kernels_are_vectorised_and_call_no_library(chip, family):
     text = plan_for(chip, *PROBLEMS[family], **HEAVY).assembly().replace("\t", " ")
     assert re.search(MULTIPLIES[chip], text)
     assert not re.search(r"^ (callq?|bl) ", text, re.MULTILINE)
+
+
+@pytest.mark.parametrize(("dtype", "may_overshoot"), [("bf16", True), ("f32", False), ("f64", False)])
+def test_a_triangle_and_its_mirror_image(dtype, may_overshoot, tmp_path):
+    whole = plan_for("sm_90", 4096, 4096, 4096, dtype, "NT")
+    half = Plan(replace(whole.problem, triangle=Triangle(False, False, may_overshoot)), whole.options, whole.target)
+    launches = Schedule.of(half.schedule, mirroring(half.problem.out, whole.target.chip)).launches
+    assembled(whole.target, (each.kernel for each in launches), tmp_path)
+
+
+def test_the_kernels_that_route_tokens(tmp_path):
+    target, traffic = assembling_target("sm_90"), routing.Traffic(dtypes.bf16, 8, dtypes.i64, dtypes.f32)
+    kernels = [KernelSpec(body, (traffic, 0), 256) for body in (routing.gather_rows, routing.combine_rows)]
+    kernels += [KernelSpec(routing.dot_rows, (traffic,), 128), KernelSpec(routing.route_by_expert, (dtypes.i64,), 512)]
+    assert "ld.global.v" in assembled(target, kernels, tmp_path)

@@ -79,7 +79,7 @@ def run_experts(
         return experts(x, first, second, ids, weights, **gate)
 
     routing = route(ids, count := first.shape[0])
-    expert_of_row = ids.flatten()[routing.slots].clamp(0, count - 1)
+    expert_of_row = ids.flatten()[routing.slots.flatten()].clamp(0, count - 1)
 
     def product(rows: Tensor, matrices: Any, bias: Tensor | None, order: Tensor | None) -> Tensor:
         plain, parts, format = flattened(matrices, "the experts")

@@ -1,121 +1,139 @@
-"""Tokens on their way to their experts and back. No step waits for the device, and no sum uses atomics."""
+"""Tokens on their way to their experts and back, as operators. `kernels/routing.py` says what their words mean.
 
+Gathering, combining and the slots' dot products are the three derivatives of one sum, of each slot's weight times the
+dot product of its token and its row. So each has the other two for its gradients.
+"""
+
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilewright.fusion.fused import fuse
+from tilewright.products.routing import MoveRows, Route
+from tilewright.runtime.dispatch import run
 from tilewright.torch._operator import Formula, Operator
-
-_TERMS = 16  # of a sum, that one fused kernel has arguments for
 
 
 class Routing(NamedTuple):
-    """A slot is one of a token's choices. Rows are the slots sorted by expert, with those that have none last."""
-
-    slots: Tensor  # [rows]: the slot of each row, as an index into the flattened ids
-    places: Tensor  # [tokens, top]: the row of each slot
-    ends: Tensor  # [experts]: where each one's rows end
-    is_used: Tensor  # [tokens, top]: whether the slot has an expert
+    slots: Tensor  # [tokens, top], though it goes by rows
+    places: Tensor  # [tokens, top]
+    ends: Tensor  # [experts]
 
 
 def route(ids: Tensor, experts: int) -> Routing:
-    is_used = (ids >= 0) & (ids < experts)
-    keys = ids.where(is_used, experts).flatten().to(torch.int16)  # a radix sort's passes go by the bits
-    keys, slots = keys.sort(stable=True)
-    ends = torch.searchsorted(keys, torch.arange(experts, dtype=keys.dtype, device=ids.device), right=True)
-    places = slots.scatter(0, slots, torch.arange(slots.shape[0], device=ids.device))
-    return Routing(slots, places.view(ids.shape), ends, is_used)
+    table, count = _ROUTE((ids,), experts), 2 * ids.numel()
+    slots, places = table[:count].view(2, *ids.shape).unbind()
+    return Routing(slots, places, table[count:])
 
 
 def gather(x: Tensor, routing: Routing) -> Tensor:
     """Each row's token."""
-    return _GATHER((x, routing.slots, routing.places))
+    return _GATHER((x, None, routing.slots, routing.places))
 
 
 def combine(rows: Tensor, weights: Tensor, routing: Routing) -> Tensor:
-    """Each token's weighted rows, added in the order of its slots. Rows without an expert must be zeros."""
-    return _COMBINE((rows, weights.where(routing.is_used, 0), routing.slots, routing.places))
+    """Each token's weighted rows, added in the order of its slots."""
+    return _COMBINE((rows, weights, routing.slots, routing.places))
 
 
-def _gathered(x: Tensor, slots: Tensor, places: Tensor) -> Tensor:
-    return x.index_select(0, slots // places.shape[1])
+def _routed(ids: Tensor, experts: int) -> Tensor:
+    keys, slots = ids.where((ids >= 0) & (ids < experts), experts).flatten().sort(stable=True)
+    ends = torch.searchsorted(keys, torch.arange(experts, dtype=keys.dtype, device=ids.device), right=True)
+    rows = torch.arange(slots.shape[0], device=ids.device).where(keys < experts, -1)
+    return torch.cat([slots.where(keys < experts, -1), slots.scatter(0, slots, rows), ends]).to(ids.dtype)
 
 
-class _Gather(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, compute: Formula, x: Tensor, slots: Tensor, places: Tensor) -> Tensor:
-        ctx.save_for_backward(slots, places)
-        return compute(x, slots, places)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, _COMBINE((grad, None, *ctx.saved_tensors)), None, None
-
-
-_GATHER = Operator(
-    "gather_rows(Tensor x, Tensor slots, Tensor places) -> Tensor",
-    kernel=_gathered,
-    shape=lambda x, slots, _: (slots.shape[0], x.shape[1]),
+_ROUTE = Operator(
+    "route(Tensor ids, int experts) -> Tensor",
+    kernel=lambda ids, experts: run(Route, {"ids": ids.contiguous()}, (), (None, experts)),
+    shape=lambda ids, experts: (2 * ids.numel() + experts,),
     flops=lambda *_: 0,
-    composite=_gathered,
-    differentiate=_Gather.apply,
+    composite=_routed,
+    differentiate=lambda compute, *arguments: compute(*arguments),
 )
 
 
-def _by_slot(rows: Tensor, places: Tensor) -> Tensor:
-    return rows.index_select(0, places.flatten()).unflatten(0, places.shape)
+def _launched(kind: str, table: Tensor, **given: Tensor | None) -> Tensor:
+    arrays = {name: each.contiguous() for name, each in {**given, "table": table}.items() if each is not None}
+    return run(MoveRows, arrays, (), (None, kind))
 
 
-@fuse
-def _added(total: Any, terms: Any, weights: Any, slots: range, dtype: Any) -> Any:
-    """The terms of these slots, after those in `total`."""
-    for slot in slots:
-        term = terms[:, slot] if weights is None else terms[:, slot] * weights[:, slot, None]
-        total = term if total is None else total + term
-    return total.astype(dtype)
+def _picked(lines: Tensor, table: Tensor, step: int = 1) -> Tensor:
+    """[tokens, top, ...], with zeros for an entry of -1."""
+    picked = lines[table.clamp(min=0) // step]
+    return picked.where((table >= 0).view(*table.shape, *[1] * (lines.ndim - 1)), 0)
 
 
-def _combine_kernel(rows: Tensor, weights: Tensor | None, slots: Tensor, places: Tensor) -> Tensor:
-    """torch's own sum picks its order by the shape, which would tie a token's bits to the batch."""
-    if not rows.numel():
-        return rows.new_zeros(places.shape[0], rows.shape[1])
-    terms, top, total = _by_slot(rows, places), places.shape[1], None
-    for start in range(0, top, _TERMS):
-        dtype = rows.dtype if start + _TERMS >= top else torch.promote_types(rows.dtype, torch.float32)
-        total = _added(total, terms, weights, range(start, min(start + _TERMS, top)), dtype)
-    return total
+def _gathered(x: Tensor, weights: Tensor | None, slots: Tensor, places: Tensor) -> Tensor:
+    rows = _picked(x, slots, max(slots.shape[1], 1))
+    return (rows if weights is None else rows * _picked(weights.flatten(), slots)[..., None]).flatten(0, 1).to(x.dtype)
 
 
-def _combine_composite(rows: Tensor, weights: Tensor | None, slots: Tensor, places: Tensor) -> Tensor:
-    terms = _by_slot(rows, places)
-    return (terms if weights is None else terms * weights[..., None]).sum(1).to(rows.dtype)
+def _combined(rows: Tensor, weights: Tensor | None, slots: Tensor, places: Tensor) -> Tensor:
+    terms = _picked(rows, places)
+    return (terms if weights is None else terms * weights.where(places >= 0, 0)[..., None]).sum(1).to(rows.dtype)
 
 
-class _Combine(torch.autograd.Function):  # type: ignore[misc]
+def _dotted(like: Tensor, x: Tensor, rows: Tensor, slots: Tensor, places: Tensor) -> Tensor:
+    return (_picked(rows, places) * x[:, None]).sum(2).where(places >= 0, 0).to(like.dtype)
+
+
+class _Move(torch.autograd.Function):  # type: ignore[misc]
+    """Gathering or combining."""
+
     @staticmethod
-    def forward(ctx: Any, compute: Formula, rows: Tensor, weights: Tensor | None, *routing: Tensor) -> Tensor:
-        ctx.save_for_backward(rows if ctx.needs_input_grad[2] else None, weights, *routing)
-        return compute(rows, weights, *routing)
+    def forward(
+        ctx: Any, gathers: bool, compute: Formula, source: Tensor, weights: Tensor | None, *tables: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(source if ctx.needs_input_grad[3] else None, weights, *tables)
+        ctx.gathers = gathers
+        return compute(source, weights, *tables)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weights, slots, places), (_, for_rows, for_weights, _, _) = ctx.saved_tensors, ctx.needs_input_grad
-        grad, grad_weights = _GATHER((grad, slots, places)), None
-        if for_weights:
-            grad_weights = (grad * rows).sum(1, dtype=torch.promote_types(weights.dtype, rows.dtype))[places]
-        if for_rows and weights is not None:
-            grad = (grad * weights.flatten()[slots, None]).to(grad.dtype)
-        return None, grad if for_rows else None, grad_weights, None, None
+        (source, weights, *tables), (_, _, for_source, for_weights, _, _) = ctx.saved_tensors, ctx.needs_input_grad
+        back, both = (_COMBINE, (source, grad)) if ctx.gathers else (_GATHER, (grad, source))
+        grad_source = back((grad, weights, *tables)) if for_source else None
+        return None, None, grad_source, _DOT((weights.detach(), *both, *tables)) if for_weights else None, None, None
 
 
+class _Dot(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, compute: Formula, like: Tensor, *others: Tensor) -> Tensor:
+        ctx.save_for_backward(*others)
+        return compute(like, *others)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, rows, *tables = ctx.saved_tensors
+        return None, None, _COMBINE((rows, grad, *tables)), _GATHER((x, grad, *tables)), None, None
+
+
+_GATHER = Operator(
+    "gather_rows(Tensor x, Tensor? weights, Tensor slots, Tensor places) -> Tensor",
+    kernel=lambda x, weights, slots, _: _launched("gather", slots, source=x, weights=weights),
+    shape=lambda x, weights, slots, _: (slots.numel(), x.shape[1]),
+    flops=lambda *_: 0,
+    composite=_gathered,
+    differentiate=partial(_Move.apply, True),
+    casts=1,  # a router's weights keep their precision
+)
 _COMBINE = Operator(
     "combine_rows(Tensor rows, Tensor? weights, Tensor slots, Tensor places) -> Tensor",
-    kernel=_combine_kernel,
-    shape=lambda rows, weights, slots, places: (places.shape[0], rows.shape[1]),
+    kernel=lambda rows, weights, _, places: _launched("combine", places, source=rows, weights=weights),
+    shape=lambda rows, weights, _, places: (places.shape[0], rows.shape[1]),
     flops=lambda *_: 0,
-    composite=_combine_composite,
-    differentiate=_Combine.apply,
-    casts=1,  # a router's weights keep their precision
+    composite=_combined,
+    differentiate=partial(_Move.apply, False),
+    casts=1,
+)
+_DOT = Operator(
+    "dot_rows(Tensor like, Tensor x, Tensor rows, Tensor slots, Tensor places) -> Tensor",
+    kernel=lambda like, x, rows, _, places: _launched("dot", places, source=rows, tokens=x, weights=like),
+    shape=lambda like, *_: like.shape,
+    flops=lambda *_: 0,
+    composite=_dotted,
+    differentiate=_Dot.apply,
+    casts=0,
 )
