@@ -34,11 +34,19 @@ LAYOUTS = ["NN", "NT", "TN", "TT"]
 SIMULATORS = ["sim:sm_80", "sim:gfx942", "sim:gfx1100", "sim:sm_90"]
 FOR_WEIGHTS = ("hopper_decoding", "direct")  # the instances that take only quantised weights
 SMALL_HOPPER = "sim:sm_90_of_two"  # with two SMs, so that a small product takes several waves
-with mock.patch.dict(GPUS, sm_90_of_two=replace(GPUS["sm_90"], sms=2, gpcs=(2,), max_cluster=2)):
-    running_target(SMALL_HOPPER)  # which is remembered
 GPU_LIBRARIES = ["torch", "cupy"]
 TORCH_GPU, CUPY_GPU = (pytest.param(name, marks=pytest.mark.gpu) for name in GPU_LIBRARIES)
 BACKENDS = ["cpu", *SIMULATORS, TORCH_GPU, CUPY_GPU]
+
+
+def forget_targets():
+    """All but the small Hopper, which only the cache of targets knows."""
+    running_target.cache_clear()
+    with mock.patch.dict(GPUS, sm_90_of_two=replace(GPUS["sm_90"], sms=2, gpcs=(2,), max_cluster=2)):
+        running_target(SMALL_HOPPER)
+
+
+forget_targets()
 
 
 def on(*backends):

@@ -3,13 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from tilewright.targets import running_target
 from tilewright.targets.amd import driver
 from tilewright.targets.amd.chips import chip_named
 from tilewright.targets.amd.device import AmdDevice
 from tilewright.targets.amd.linker import find_linker
 from tilewright.targets.host.target import runnable_chips
 from tilewright.targets.simulator.target import Simulator
+
+from support import forget_targets
 
 
 @pytest.fixture(scope="session")
@@ -46,7 +47,7 @@ def install(hip_library, monkeypatch):
     yield install
     runtime, hip_library.runtime = hip_library.runtime, None
     driver.api.cache_clear()
-    running_target.cache_clear()
+    forget_targets()
     if runtime and runtime.faults:
         raise runtime.faults[0]
 

@@ -6,7 +6,6 @@ from functools import cached_property
 from math import prod
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 
 from tilewright.arrays.dtypes import FACTOR_TYPES, DType, e2m1, e2m1x2, f32, i4, i8, nf4, u4
@@ -53,7 +52,8 @@ class Values:
     def _meanings(self) -> Array:
         if self.dtype is nf4:
             return self.space.widen(np.array(NF4_LEVELS))
-        meaning = {e2m1x2: e2m1.numpy, i4: ml_dtypes.int4, u4: ml_dtypes.uint4}.get(self.dtype, self.dtype.numpy)
+        # NumPy knows these names once `e2m1.numpy` has loaded ml_dtypes.
+        meaning = np.dtype({e2m1x2: e2m1.numpy, i4: "int4", u4: "uint4"}.get(self.dtype, self.dtype.numpy))
         codes = np.arange(16 if self.dtype.is_packed else 256, dtype=np.uint8)
         return self.space.widen(codes.view(meaning).astype(np.float64))
 

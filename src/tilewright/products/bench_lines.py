@@ -45,9 +45,9 @@ def type_name(dtype: dtypes.DType) -> str:
 
 def lacking_in(function: str) -> list[str]:
     """The arguments of the other functions that one of rocBLAS's does not have."""
-    routine = function.partition("_")[0]
-    lacking = ["uplo" if routine == "gemm" else "m"] + ([] if "_ex" in function else _ONLY_EX.split())
-    lacking += ["transposeB", "ldb", "stride_b"] if routine in ("syrk", "herk") else []
+    is_rank_k = function.startswith(("syrk", "herk"))
+    lacking = ["m" if is_rank_k or function.startswith("gemmt") else "uplo"]
+    lacking += ["transposeB", "ldb", "stride_b"] * is_rank_k + ([] if "_ex" in function else _ONLY_EX.split())
     lacking += [] if "strided" in function else [f"stride_{name}" for name in "abcd"]
     return lacking + ([] if "batched" in function else ["batch_count"])
 

@@ -68,7 +68,7 @@ def call_of(flags: Flags, *, logged: bool, order: str = "column") -> LoggedCall:
     fields = (m, n, k, batch, trans_a, trans_b, *leading, *strides, a, b, c, d, compute, *scalars)
     epilogue = bias, bias and bias_type, _activation(flags), _scale(flags, "A", a), _scale(flags, "B", b)
     notes = " ".join(f"{name}=conjugated" for name in conjugated)
-    call = LoggedCall._make((*fields, "matmul", math, *epilogue, order, notes, ()))
+    call = LoggedCall._make((*fields, "matmul", math, *epilogue, order, notes, (), ""))
     return settled(call) if logged else call
 
 
