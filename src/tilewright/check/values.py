@@ -53,9 +53,9 @@ class Values:
         if self.dtype is nf4:
             return self.space.widen(np.array(NF4_LEVELS))
         # NumPy knows these names once `e2m1.numpy` has loaded ml_dtypes.
-        meaning = np.dtype({e2m1x2: e2m1.numpy, i4: "int4", u4: "uint4"}.get(self.dtype, self.dtype.numpy))
+        meanings: dict[DType, Any] = {e2m1x2: e2m1.numpy, i4: "int4", u4: "uint4"}
         codes = np.arange(16 if self.dtype.is_packed else 256, dtype=np.uint8)
-        return self.space.widen(codes.view(meaning).astype(np.float64))
+        return self.space.widen(codes.view(meanings.get(self.dtype, self.dtype.numpy)).astype(np.float64))
 
 
 def _is_coded(dtype: DType) -> bool:
