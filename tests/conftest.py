@@ -23,6 +23,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--every-simulator", action="store_true", help="Run each case on every simulated chip.")
+    parser.addoption("--amx", action="store_true", help="Run AMX on this processor, if it has it.")
 
 
 def take_turns(config, items):

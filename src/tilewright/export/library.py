@@ -87,7 +87,7 @@ def export(folder: Path, target: str = "cpu", progress: Callable[[int, int], Non
 def _parts_of(target: str) -> tuple[Cpu, str]:
     """The instruction set of the standard symbols, and where a handle's calls run if that is not on the CPU."""
     kind, _, detail = (target := target.strip().lower()).partition(":")
-    ours = [name for name, chip in CPUS.items() if chip.triple == HOST_TRIPLE]
+    ours = [name for name, chip in CPUS.items() if chip.triple == HOST_TRIPLE and chip.is_proven]
     if kind == "cpu" and detail in ours:
         return CPUS[detail], ""
     if target in ("cpu", *GPU_KINDS) or (kind == "sim" and detail in GPUS):

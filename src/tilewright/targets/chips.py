@@ -7,6 +7,7 @@ from typing import TypeAlias
 from tilewright.arrays.dtypes import DType, f16
 from tilewright.builder import MatrixInstruction
 from tilewright.targets.host.dot_products import DotInstruction
+from tilewright.targets.host.matrix_units import MatrixUnit
 
 
 @cache
@@ -64,6 +65,8 @@ class Cpu:
     needs: tuple[str, ...] = ()  # features of the processor, as LLVM names them
     slow_with: str | None = None  # a feature of processors that can run it, but do better without
     dots: tuple[DotInstruction, ...] = ()  # best first
+    matrix_units: tuple[MatrixUnit, ...] = ()
+    is_proven: bool = True  # if not, it is taken only by name
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.size

@@ -3,7 +3,7 @@
 A kernel is made of a tile scheduler, loaders, a microkernel and an epilogue, each in the module of that name.
 """
 
-from tilewright.kernels.cpu import dots, packed, streamed, tiny, unpacked
+from tilewright.kernels.cpu import dots, matrix, packed, streamed, tiny, unpacked
 from tilewright.kernels.cpu.arithmetic import Arithmetic
 from tilewright.kernels.cpu.family import BYTES_A_CYCLE, CLOCK
 from tilewright.kernels.instance import Instance
@@ -12,7 +12,8 @@ from tilewright.targets.chips import Cpu
 
 
 def instances_for(chip: Cpu) -> tuple[Instance[Cpu], ...]:
-    return (*packed.INSTANCES, *streamed.INSTANCES, *dots.INSTANCES, *tiny.INSTANCES, *unpacked.INSTANCES)
+    everywhere = *packed.INSTANCES, *streamed.INSTANCES, *dots.INSTANCES, *tiny.INSTANCES, *unpacked.INSTANCES
+    return *everywhere, *matrix.instances_for(chip)
 
 
 def roofline(problem: Gemm, chip: Cpu) -> tuple[float, float]:

@@ -24,11 +24,11 @@ class Packer(ABC):
 
     def __init__(self, k: Builder, name: str, words: Words, height: int, capacity: int, kc: int) -> None:
         self._k, self._words, self._height = k, words, height
-        self._spacing = kc // words.depth + CACHE_LINE // words.dtype.size  # a line more spreads rows over the sets
-        self._memory = k.shared(name, words.dtype, (capacity + height) * self._spacing, align=CACHE_LINE)
+        self.spacing = kc // words.depth + CACHE_LINE // words.dtype.size  # a line more spreads rows over the sets
+        self._memory = k.shared(name, words.dtype, (capacity + height) * self.spacing, align=CACHE_LINE)
 
     def panel(self, row: Index) -> Pointer:
-        return self._memory + row * self._spacing
+        return self._memory + row * self.spacing
 
     @abstractmethod
     def column(self, panel: Pointer, step: Value) -> list[Pointer]:
@@ -43,7 +43,7 @@ class RowPacker(Packer):
     """Each row is contiguous."""
 
     def column(self, panel: Pointer, step: Value) -> list[Pointer]:
-        return [panel + step + row * self._spacing for row in range(self._height)]
+        return [panel + step + row * self.spacing for row in range(self._height)]
 
     def pack(self, source: Tensor, rows: Value, depth: Value, *, fetch_ahead: bool = False) -> None:
         """The last row is repeated to fill its micro-panel, and each row's last vector is filled with zeros."""
@@ -71,6 +71,12 @@ class ColumnPacker(Packer):
             self.pack_by_transposing(source, rows, depth, self._height)
         else:
             self._pack_by_copying(source, rows, depth, fetch_ahead)
+
+    def clear(self, rows: Value, first: Value, last: Value) -> None:
+        """Put zeros in these steps."""
+        for row in self._k.range(0, rows, self._height):
+            for step in self._k.range(first, last):
+                (self.panel(row) + step * self._height).store(self._k.constant(0, self._words.dtype, self._height))
 
     def _pack_by_copying(self, source: Tensor, rows: Value, depth: Value, fetch_ahead: bool) -> None:
         k, words, columns = self._k, self._words, source.transposed
@@ -120,6 +126,32 @@ class ColumnPacker(Packer):
         vectors = [words.of(k.vector(pieces[index::side]).to(words.value)) for index in range(side)]
         for step, vector in enumerate(_transposed(vectors)):
             (target + (first // words.depth + step) * self._height).store(self.least.watch(vector))
+
+
+class TurningPacker(RowPacker):
+    """For a source whose columns are contiguous. Each micro-panel's words are put together, and then transposed."""
+
+    def __init__(self, k: Builder, name: str, words: Words, height: int, capacity: int, kc: int) -> None:
+        super().__init__(k, name, words, height, capacity, kc)
+        self._columns = ColumnPacker(k, f"{name} by columns", words, height, 0, kc)
+
+    def pack(self, source: Tensor, rows: Value, depth: Value, *, fetch_ahead: bool = False) -> None:
+        k, words, height, held = self._k, self._words, self._height, self._columns.panel(0)
+        side, steps, self.least = (
+            16 // words.dtype.size,
+            k.ceil_div(depth, words.depth),
+            LeastExponent(k, words, words.lanes),
+        )
+        for top in k.range(0, rows, height):
+            self._columns.pack(
+                source.starting_at(top, 0), k.minimum(rows - top, height), depth, fetch_ahead=fetch_ahead
+            )
+            self._columns.clear(k.index(1), steps, k.ceil_div(steps, words.lanes) * words.lanes)
+            for first in k.range(0, steps, words.lanes):
+                for row in k.range(0, height, side):
+                    pieces = [(held + (first + step) * height + row).load(side) for step in range(words.lanes)]
+                    for more, line in enumerate(_transposed([k.vector(pieces[index::side]) for index in range(side)])):
+                        (self.panel(top + row + more) + first).store(self.least.watch(line))
 
 
 class DecodingPacker(ColumnPacker):

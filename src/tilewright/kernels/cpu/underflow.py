@@ -1,7 +1,7 @@
-"""Finding out whether vdpbf16ps, which takes subnormal factors and sums as zero, would meet any.
+"""Finding out whether an instruction for bf16, which takes subnormal factors and sums as zero, would meet any.
 
 If the last places of any two factors multiply to 2^-126 or more, every product and every rounded sum is a multiple of
-2^-126, and so is zero or normal. The instruction then gives the bits of two FMAs, so a tile may take either way.
+2^-126, and so is zero or normal. vdpbf16ps then gives the bits of two FMAs, so a tile may take either way.
 """
 
 from functools import reduce
@@ -17,7 +17,7 @@ class LeastExponent:
     """Of the nonzero values in the words that pass by, `width` at a time. It emits nothing unless they `may_flush`."""
 
     def __init__(self, k: Builder, words: Words, width: int) -> None:
-        self._k, self._least = k, k.variable(k.constant(0xFFFF, u16, 2 * width)) if words.may_flush else None
+        self._k, self._least = k, k.variable(k.constant(0xFFFF, u16, words.depth * width)) if words.may_flush else None
 
     def watch(self, words: Value) -> Value:
         """Doubling drops the sign, and taking one off makes zero the largest."""

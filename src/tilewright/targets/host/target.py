@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import platform
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
@@ -27,8 +29,18 @@ MAX_LOADED = 256  # kernels that stay loaded though no launcher holds them
 
 @cache
 def _features() -> Mapping[str, bool]:
-    with llvm.in_use():
-        return binding.get_host_cpu_features() if HOST_TRIPLE.startswith("x86") else {}
+    if HOST_TRIPLE.startswith("x86"):
+        with llvm.in_use():
+            return dict(binding.get_host_cpu_features())
+    if sys.platform != "linux":
+        return {}
+    first, second = (ctypes.CDLL(None).getauxval(ctypes.c_ulong(kind)) for kind in (16, 26))  # AT_HWCAP and AT_HWCAP2
+    return {"dotprod": bool(first >> 20 & 1), "i8mm": bool(second >> 13 & 1), "bf16": bool(second >> 14 & 1)}
+
+
+def _may_use_amx() -> bool:
+    """Linux makes room for the tile registers only in a process that asks: arch_prctl(ARCH_REQ_XCOMP_PERM, 18)."""
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18)))
 
 
 def can_run(chip: Cpu) -> bool:
@@ -39,7 +51,7 @@ def runnable_chips() -> list[Cpu]:
     """This processor's best instruction set for each width of vector, widest first."""
     best: dict[int, Cpu] = {}
     for chip in CPUS.values():
-        if can_run(chip) and not (chip.slow_with and _features().get(chip.slow_with)):
+        if can_run(chip) and chip.is_proven and not (chip.slow_with and _features().get(chip.slow_with)):
             best.setdefault(chip.vector_bytes, chip)
     return list(best.values())
 
@@ -64,6 +76,8 @@ class HostTarget(NativeTarget):
         if not can_run(CPUS[name]):
             others = ", ".join(chip.name for chip in CPUS.values() if can_run(chip))
             raise ValueError(f"this processor lacks {name}: it has {others}")
+        if "amx-tile" in CPUS[name].needs and not _may_use_amx():
+            raise ValueError("this processor has AMX, but the system does not let this process use it")
         return cls(CPUS[name])
 
     def code(self, program: Program) -> bytes:
