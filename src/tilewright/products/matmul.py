@@ -5,6 +5,8 @@ from functools import cache, cached_property, partial
 from numbers import Complex
 from typing import Any
 
+from numpy import ndarray
+
 from tilewright.arrays.dtypes import RESULT_TYPES, as_dtype
 from tilewright.arrays.libraries import library_of
 from tilewright.arrays.view import View
@@ -16,8 +18,8 @@ from tilewright.planning.ranking import Candidate
 from tilewright.planning.request import Number, Request, kind_of
 from tilewright.products import log
 from tilewright.products.symmetric import SAME_ADDRESS, may_be_symmetric, symmetric_schedule
-from tilewright.runtime import dispatch
-from tilewright.runtime.dispatch import describe, find, run, stream_for
+from tilewright.runtime import dispatch, operands
+from tilewright.runtime.dispatch import describe, find, ready, remember, run, stream_for
 from tilewright.runtime.explain import explain
 from tilewright.runtime.op import GemmOp
 from tilewright.runtime.operands import as_number, described, in_parts
@@ -27,6 +29,7 @@ from tilewright.targets.host import threads
 from tilewright.targets.launch import Hazard, Launcher, Values, plain
 
 _PLANNED: Any = object()  # stands for the value that the plan was made with
+_ONE, _DEFAULT = 1, "default"  # equal objects that are not these only take the longer way
 _TERMS = ("c", "bias", "alpha", "beta")
 _OPTIONS = ("target", "out_dtype", "activation", "math", "split_k", "batch_invariant", "instance")
 
@@ -152,9 +155,30 @@ def matmul(
     Returns:
         `out`, or a new contiguous array of the same library as `a`. Two NumPy vectors give a scalar.
     """
+    if (
+        type(a) is ndarray
+        and out_dtype is activation is c is split_k is bias is instance is beta is target is stream is None
+        and alpha is _ONE
+        and math is _DEFAULT
+        and batch_invariant is False
+    ):  # The general way takes twice as long as NumPy does over a small product.
+        signature = operands.of_plain_numpy(values := (a, b) if out is None else (a, b, out))
+        if shortcut := ready.get(signature) or _shortcut(signature, len(values)):
+            launcher, allocate = shortcut
+            launcher((a, b, out := allocate()) if allocate else values, 0)
+            return out
     arrays, numbers, kinds = translated(a, b, out, c, bias, alpha, beta)
     settings = (kinds, target, out_dtype, activation, math, split_k, batch_invariant, instance)
     return run(Matmul, arrays, numbers, settings, stream)
+
+
+def _shortcut(signature: bytes | None, count: int) -> tuple[Launcher, Callable[[], Any] | None] | None:
+    """For NumPy arrays without options, once the general way has seen their like."""
+    settings = (), None, None, None, _DEFAULT, None, False, None
+    prepared = ready.get((Matmul, settings, signature, *("a", "b", "out")[:count]))
+    if prepared is None or prepared.finish is not Matmul.finish:  # which turns a result without axes into a scalar
+        return None
+    return remember(signature, (prepared.compiled(), next(iter(prepared.allocators), None)))
 
 
 class _Planned(Matmul):

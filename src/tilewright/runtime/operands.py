@@ -28,17 +28,17 @@ _parts_of = attrgetter(*PARTS)
 
 
 @delaying_forks()
-def _of_plain_numpy(arrays: Values) -> bytes | None:
+def of_plain_numpy(arrays: Values) -> bytes | None:
     """The native function takes this one's place in the first call, since LLVM takes a while to load."""
     from tilewright.targets.launcher.builtin import builtins
 
-    globals()["_of_plain_numpy"] = native = builtins().signature
+    globals()["of_plain_numpy"] = native = builtins().signature
     return native(arrays)
 
 
 def read(arrays: Values) -> tuple[object, Values]:
     """Their signature and their addresses. It raises whatever it meets, for an array that needs a closer look."""
-    if (packed := _of_plain_numpy(arrays)) is not None:
+    if (packed := of_plain_numpy(arrays)) is not None:
         return packed, arrays
     for array in arrays:
         if type(array) not in LIBRARY_OF_TYPE:
@@ -59,7 +59,7 @@ def _read_in_parts(arrays: Values) -> tuple[object, Values]:
         parts += data, scale
         if not (zero is tensor_scale is order is None):
             parts += (*[part for part in (zero, tensor_scale, order) if part is not None],)
-    if (packed := _of_plain_numpy(parts)) is not None:
+    if (packed := of_plain_numpy(parts)) is not None:
         return (outline, packed), parts
     signature, addresses = LIBRARY_OF_TYPE[type(parts[0])].read(parts)
     return (outline, signature), addresses
