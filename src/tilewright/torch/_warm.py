@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 from torch._C._autograd import _top_saved_tensors_default_hooks
-from torch._C._dynamo.guards import TensorGuards
+from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from tilewright.arrays.view import ALIGNMENT, View
+from tilewright.arrays.view import ALIGNMENT, View, contiguous_strides
 from tilewright.products.matmul import Matmul
 from tilewright.runtime.dispatch import UNREADABLE, find, ready, remember
 from tilewright.torch import _autocast
@@ -120,6 +120,9 @@ class _Prepared:
             raise ValueError("a tensor has to be copied")
         self.launcher, self.stream, (self.allocate,) = prepared.compiled(), prepared.current_stream, prepared.allocators
         self.options, self.long_way = options, long_way
+        if a.is_cpu:  # Inductor's way. A product that streams its weight leaves the code of `torch.empty` cold.
+            shape = self.allocate().shape
+            self.allocate = partial(_empty_strided_cpu, (*shape,), contiguous_strides(shape), a.dtype)
         self.skews = tuple(each % ALIGNMENT for each in (*addresses, 0)[:3])
         self.is_along_k = b.ndim == 2 and (b.stride(0) == 1) != options.is_linear
 
