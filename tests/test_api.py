@@ -52,7 +52,9 @@ def todays():
     x = np.ones((1, 1))
     returned = {"tw.fuse(...)": type(tw.fuse(abs)), "tw.instances(...)[0]": type(tw.instances(x, x)[0])}
     return [
-        line for name, thing in {"tw": tw, "tw.torch": tw.torch, **returned}.items() for line in surface(name, thing)
+        line
+        for name, thing in {"tw": tw, "tw.jax": tw.jax, "tw.torch": tw.torch, **returned}.items()
+        for line in surface(name, thing)
     ]
 
 

@@ -9,7 +9,8 @@ from tilewright.products.matmul import get_num_threads, instances, matmul, plan,
 
 if TYPE_CHECKING:
     from tilewright import bench, blas, check, ir, ops
-    from tilewright import torch as torch  # not in __all__, where `import *` would put it over PyTorch
+    from tilewright import jax as jax  # these two are not in __all__, where `import *` would hide their namesakes
+    from tilewright import torch as torch
     from tilewright.fusion.fused import fuse
     from tilewright.fusion.steps import Tiling
     from tilewright.products.grouped import grouped_matmul
@@ -44,7 +45,7 @@ __all__ = [
     "set_num_threads",
 ]
 
-_MODULES = ("bench", "blas", "check", "ir", "ops", "torch")
+_MODULES = ("bench", "blas", "check", "ir", "jax", "ops", "torch")
 _HOMES = {
     "fuse": "fusion.fused",
     "Tiling": "fusion.steps",
@@ -67,4 +68,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "torch", "__version__"]
+    return [*__all__, "jax", "torch", "__version__"]

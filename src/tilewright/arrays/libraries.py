@@ -448,7 +448,7 @@ def _classify(array: object, argument: str) -> type[Library]:
         _refuse_override(array, argument, "__array_ufunc__", cupy.ndarray)
         return CuPy
     if jax and isinstance(array, jax.core.Tracer):
-        raise TypeError(f"{argument} is a JAX tracer: call Tilewright outside jit, grad and vmap")
+        raise TypeError(f"{argument} is a JAX tracer: under jit, grad and vmap, use tw.jax")
     if jax and isinstance(array, jax.Array):
         return Jax
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
