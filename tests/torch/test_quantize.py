@@ -68,6 +68,7 @@ def test_transforms_counters_and_autocast_see_the_layer():
     layer, twin, x = layer_and_twin()
     assert_close(torch.vmap(layer)(x), twin(x.double()), **CLOSE)
     assert_close(torch.func.jacrev(layer)(x[0, 0]), twin.weight, **CLOSE)
+    assert_close(torch.fx.symbolic_trace(nn.Sequential(layer))(x), twin(x.double()), **CLOSE)
     with FlopCounterMode(display=False) as counter:
         layer(x)
     assert counter.get_total_flops() == 2 * 16 * 64 * 64

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from tilewright.torch._accelerate import accelerate
+from tilewright.torch._quantized.layers import QuantizedLayer
 from tilewright.torch._quantized.quantizing import scheme_named
 
 
@@ -35,6 +36,8 @@ def from_pretrained(
     from tilewright.torch._checkpoints.loading import load
 
     model = load(os.path.expanduser(name_or_folder), scheme, skip, options)
+    if any(isinstance(each, QuantizedLayer) for each in model.modules()):
+        return model  # as `quantize` leaves one, so that a saved model comes back with the same results
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "tw.torch.accelerate")  # which the user has not called
         return accelerate(model)

@@ -14,9 +14,11 @@ from tilewright.torch._activations import activate
 from tilewright.torch._choice import TYPES, math_for
 from tilewright.torch._model_experts import has_plain_experts, matrix_names, run_experts
 from tilewright.torch._modules import Linear
-from tilewright.torch._operator import PLAIN_KINDS, check_tensor, is_watched, needs_gradient
+from tilewright.torch._operator import PLAIN_KINDS, is_watched, needs_gradient
 from tilewright.torch._quantized.frozen import FrozenWeight
-from tilewright.torch._quantized.operators import QUANTIZED_MATMUL
+from tilewright.torch._quantized.operators import quantized_linear
+
+torch.fx.wrap("quantized_linear")  # since its proxies cannot tell their types or devices
 
 PREFIX = "quantized_"  # of the child that holds a weight, ahead of the name that the parameter had
 _CONV1D = ("transformers.pytorch_utils.Conv1D", "tilewright.torch._transformers.Conv1D")
@@ -60,11 +62,8 @@ class _Projection(QuantizedLayer):
             return self._through_operator(input)  # which says what is wrong in the layer's terms
 
     def _through_operator(self, x: Tensor) -> Tensor:
-        check_tensor(x, "input")
         frozen = self._modules["quantized_weight"]
-        if frozen.order is not None and x.shape[-1:] == frozen.order.shape:
-            x = x.index_select(-1, frozen.order)
-        result = QUANTIZED_MATMUL((x, self.bias), frozen.parts(), frozen.format, True, self.batch_invariant)
+        result = quantized_linear(x, self.bias, frozen.parts(), frozen.format, frozen.order, self.batch_invariant)
         return activate(result, self.activation)
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from tilewright.products.matmul import matmul
 from tilewright.torch._choice import TYPES, math_for
-from tilewright.torch._operator import Formula, Operator, apply_saving_first
+from tilewright.torch._operator import Formula, Operator, apply_saving_first, check_tensor
 from tilewright.torch._weights import restored
 
 
@@ -21,6 +21,16 @@ def dequantize(parts: list[Tensor], format: str, dtype: torch.dtype) -> Tensor:
 @dequantize.register_fake  # type: ignore[untyped-decorator]
 def _(parts: list[Tensor], format: str, dtype: torch.dtype) -> Tensor:
     return parts[0].new_empty(restored(None, parts, format, False).shape, dtype=dtype)
+
+
+def quantized_linear(
+    x: Tensor, bias: Tensor | None, parts: list[Tensor], format: str, order: Tensor | None, batch_invariant: bool
+) -> Tensor:
+    """The activations are gathered by torch, whose gradient then scatters them back."""
+    check_tensor(x, "input")
+    if order is not None and x.shape[-1:] == order.shape:
+        x = x.index_select(-1, order)
+    return _QUANTIZED_MATMUL((x, bias), parts, format, True, batch_invariant)
 
 
 def _shape(x: Tensor, bias: Tensor | None, parts: list[Tensor], format: str, transposes: bool, _: bool) -> Any:
@@ -61,11 +71,11 @@ class _QuantizedMatmul(torch.autograd.Function):  # type: ignore[misc]
         (format, transposes, invariant), (_, for_x, for_bias, *_) = ctx.options, ctx.needs_input_grad
         grad_x = None
         if for_x:
-            grad_x = QUANTIZED_MATMUL((grad, None), [*ctx.saved_tensors], format, not transposes, invariant)
+            grad_x = _QUANTIZED_MATMUL((grad, None), [*ctx.saved_tensors], format, not transposes, invariant)
         return None, grad_x, grad.sum_to_size(grad.shape[-1]) if for_bias else None, None, None, None, None
 
 
-QUANTIZED_MATMUL = Operator(
+_QUANTIZED_MATMUL = Operator(
     "quantized_matmul(Tensor x, Tensor? bias, Tensor[] parts, str format, bool transposes, bool batch_invariant) "
     "-> Tensor",
     kernel=_kernel,

@@ -35,6 +35,8 @@ def selected(model: nn.Module, scheme: Scheme, skip: str | Iterable[str] | None)
             and not isinstance(module, QuantizedLayer)
         ):
             left[f"layers that may compute something else, of the class {type(module).__name__}"].append(path)
+        elif not names and _holds_experts(module):
+            left[f"experts outside transformers' registry, of the class {type(module).__name__}"].append(path)
         for name in names:
             weight, key = module._parameters[name], f"{path}.{name}".removeprefix(".")
             if id(weight) in tied or not weight.numel():
@@ -53,6 +55,10 @@ def selected(model: nn.Module, scheme: Scheme, skip: str | Iterable[str] | None)
 def first_few(names: list[str]) -> str:
     more = len(names) - _NAMES_SHOWN
     return ", ".join(name or "the model" for name in names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _holds_experts(module: nn.Module) -> bool:
+    return "expert" in type(module).__name__.lower() and any(x.ndim == 3 for x in module.parameters(recurse=False))
 
 
 def _skipped(model: nn.Module, skip: str | Iterable[str] | None) -> set[nn.Module]:
