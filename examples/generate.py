@@ -1,6 +1,7 @@
 """Generate text with a Hugging Face model and with an accelerated copy of it, and compare tokens and speed.
 
     python examples/generate.py
+    python examples/generate.py --weights int4
     python examples/generate.py --device cuda --dtype bfloat16 --seeded
 
 It needs transformers 5. On a GPU each step of decoding is replayed as a CUDA graph.
@@ -105,6 +106,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     parser.add_argument("--seeded", action="store_true", help="download nothing: SmolLM2-135M's shape, random weights")
+    parser.add_argument("--weights", help="quantise the copy in this scheme, such as int4")
     parser.add_argument("--prompt", default="Why is matrix multiplication important?")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
@@ -122,7 +124,8 @@ def main(arguments: list[str] | None = None) -> dict[str, list[int]]:
     options = parse(arguments)
     plain, prompt, decode = load(options)
     plain = plain.to(options.device).eval()
-    fast = tw.torch.accelerate(copy.deepcopy(plain))
+    fast = copy.deepcopy(plain)
+    fast = tw.torch.quantize(fast, options.weights) if options.weights else tw.torch.accelerate(fast)
 
     kinds = (nn.Linear, transformers.Conv1D)
     swapped = [type(each) not in kinds for each in fast.modules() if isinstance(each, kinds)]

@@ -26,7 +26,12 @@ EXAMPLES = [
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_an_example_runs_and_checks_its_own_result(code):
     assert "assert " in code
-    exec(code, {})
+    try:
+        exec(code, {})
+    except OSError as error:
+        if "HuggingFaceTB/" not in code or isinstance(error, FileNotFoundError):
+            raise
+        pytest.skip(f"the model cannot be downloaded: {error}")
 
 
 @pytest.fixture

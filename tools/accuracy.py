@@ -6,7 +6,6 @@
 The first needs the package gguf, and the second peft.
 """
 
-from dataclasses import replace
 from math import exp
 from pathlib import Path
 from unittest import mock
@@ -36,7 +35,10 @@ def as_q4_1(model: str) -> torch.nn.Module:
     """GGUF's own rounding of the same layers, turned back into f32."""
     import gguf
 
-    network, kind = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32"), gguf.GGMLQuantizationType.Q4_1
+    network, kind = (
+        transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32"),
+        gguf.GGMLQuantizationType.Q4_1,
+    )
     for layer in network.base_model.modules():
         if isinstance(layer, torch.nn.Linear):
             codes = gguf.quants.quantize(layer.weight.detach().numpy(), kind)

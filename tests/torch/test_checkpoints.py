@@ -174,6 +174,17 @@ def test_experts_with_a_tensor_scale_each_for_gate_and_up_stay_in_four_bits(tmp_
     assert error(logits(model), logits(wanted)) < 1e-5
 
 
+@pytest.mark.parametrize(("version", "word"), [("gptq", 0x7777776F), ("gptq_v2", 0x88888880)])
+def test_a_zero_point_of_zero_is_read_in_both_versions_of_gptq(version, word, tmp_path):
+    """The zero points are 0 and then seven 8s. In the first version the 0 borrows from its neighbour."""
+    tensors = {"qweight": torch.full((8, 64), 0x33333333), "qzeros": torch.full((2, 8), word)}
+    tensors = {part: each.int() for part, each in tensors.items()} | {"scales": torch.full((2, 64), 0.5).half()}
+    folder = altered(
+        "gptq_v1", tmp_path, {f"{FIRST}.{part}": x for part, x in tensors.items()}, checkpoint_format=version
+    )
+    assert load(folder).get_submodule(FIRST).weight[:8, 0].tolist() == [1.5] + 7 * [-2.5]
+
+
 def test_a_weight_that_no_layer_can_hold_is_widened_with_a_warning(tmp_path):
     key, tensors = "model.layers.0.mlp.gate.weight", load_file(FIXTURES / "block_fp8/model.safetensors")
     codes = (tensors[key] * 8).to(torch.float8_e4m3fn)

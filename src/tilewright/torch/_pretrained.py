@@ -29,9 +29,10 @@ def from_pretrained(
     scheme = None if weights is None else scheme_named(weights)
     if skip is not None and scheme is None:
         raise TypeError("skip says which layers not to quantise, so it needs weights")
-    if find_spec("transformers") is None:
+    if find_spec("transformers") is None or find_spec("transformers.core_model_loading") is None:
         raise ModuleNotFoundError(
-            "from_pretrained needs the 'models' extra: pip install transformers", name="transformers"
+            "from_pretrained needs transformers 5, from the 'models' extra: pip install -U transformers",
+            name="transformers",
         )
     from tilewright.torch._checkpoints.loading import load
 

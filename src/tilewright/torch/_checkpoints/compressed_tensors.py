@@ -25,6 +25,8 @@ def check(config: Config) -> None:
     packing.require(config.get("sparsity_config") or {}, "format", among=("dense",), default="dense")
     if config.get("transform_config"):
         raise ValueError("it has a transform_config, and Tilewright does not rotate activations")
+    if not config.get("config_groups"):
+        raise ValueError("it has no config_groups")
     for group in config["config_groups"].values():
         if not isinstance(group, dict):
             raise ValueError(
@@ -65,7 +67,7 @@ def _scheme(config: Config, layer: str, kind: str, shape: tuple[int, ...], scale
         if not (scheme := group.get("weights")) or setting(scheme, "type", default="int") != kind:
             continue
         if scale_shape(shape, block := _block(scheme)) == (*scale.shape, 1, 1)[:2]:
-            targets = group["targets"]
+            targets = group.get("targets", ())
             is_named = any(re.match(x[3:], layer) if x.startswith("re:") else x == layer for x in targets)
             is_whole = all(size % side == 0 for size, side in zip(shape, block, strict=True))
             found.append(((is_named, is_whole, "Linear" in targets), scheme, block))

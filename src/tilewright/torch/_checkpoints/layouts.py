@@ -100,9 +100,7 @@ def parameters(
     if config is not None:
         layout, stems = layout_for(config), defaultdict[str, dict[str, StoredTensor]](dict)
         for name in stored:
-            if _OF_ACTIVATIONS.search(name):
-                del plain[name]
-            elif suffix := next((each for each in layout.SUFFIXES if name.endswith(each)), None):
+            if suffix := next((each for each in layout.SUFFIXES if name.endswith(each)), None):
                 stem = name.removesuffix(suffix)
                 if suffix != "_scale" or stem in stored:  # which is also how many a plain parameter's name ends
                     stems[stem][suffix] = plain.pop(name)
@@ -111,6 +109,10 @@ def parameters(
                 tensors[layout.PARAMETER] = plain.pop(name)
             name = name.replace(f".{PREFIX}", ".") if layout is own else name
             weights[name] = StoredWeight(name, tensors, layout, config, widened)
+        for name in filter(_OF_ACTIVATIONS.search, stored):
+            layer = name.rpartition(".")[0]
+            if f"{layer}.weight" in weights or f"{layer}.o_proj.weight" in weights:
+                del plain[name]
     for name, each in plain.items():
         layer, _, last = name.rpartition(".")
         is_stray = last != "bias" and f"{layer}.weight" in weights

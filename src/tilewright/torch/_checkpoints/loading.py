@@ -112,10 +112,12 @@ def _beside(repository: Repository) -> Config | None:
 def _model_class(config: Any, repository: Repository, trusts: bool) -> Any:
     """The one that the checkpoint was saved from, so that each of its weights has a place."""
     names = [each.lower() for each in config.architectures or ()]
-    for reference in getattr(config, "auto_map", {}).values() if trusts else ():
+    for auto_class, reference in getattr(config, "auto_map", {}).items() if trusts else ():
         if isinstance(reference, str) and reference.rpartition(".")[2].lower() in names:
-            return get_class_from_dynamic_module(reference, repository.name, **repository.options)
-    for each in dir(transformers):
+            kind = get_class_from_dynamic_module(reference, repository.name, **repository.options)
+            kind.register_for_auto_class(auto_class)  # so that its code is saved with it
+            return kind
+    for each in transformers.__all__:
         if each.lower() in names:
             return getattr(transformers, each)
     for classes in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):

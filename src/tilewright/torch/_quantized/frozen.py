@@ -117,7 +117,7 @@ class FrozenWeight(nn.Module):  # type: ignore[misc]
             self._factor = self.quantized().T
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return unpickled, (self.portable().tensors(), self.dtype)
+        return unpickled, (self.portable().tensors(), self.dtype), {"training": self.training}
 
     def extra_repr(self) -> str:
         return f"{self._format.dtype}, block={self._format.block}, scales={self._format.scale_dtype}"

@@ -105,7 +105,7 @@ def is_conv1d(module: nn.Module) -> bool:
 def freeze(module: nn.Module, name: str, frozen: FrozenWeight) -> None:
     """Put a quantised weight in the place of one of `weight_names(module)`."""
     del module._parameters[name]
-    module.add_module(PREFIX + name, frozen)
+    module.add_module(PREFIX + name, frozen.train(module.training))
     if not isinstance(module, QuantizedLayer):
         _set_class(module, _quantized_class(module.__class__))
 

@@ -40,7 +40,7 @@ def quantize(model: _Model, weights: str = "int4", *, skip: str | Iterable[str] 
         freeze(module, name, FrozenWeight(rounded(weight, scheme, is_transposed(module)), weight.dtype))
     for module in model.modules():
         bypass_fused_path(module)
-    if places and "transformers.modeling_utils" in sys.modules:
+    if places and "transformers.core_model_loading" in sys.modules:  # as it is with any model of transformers 5
         from tilewright.torch._checkpoints.quantizer import adopt
 
         adopt(model)
