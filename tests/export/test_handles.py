@@ -17,7 +17,7 @@ from support import Backend, f32, f64, poisoned, small_integers
 
 CPU = Backend("cpu")
 # Sizes for each of the library's kernels
-SIZES = [(19, 13, 21), (150, 141, 9), (3, 300, 530), (301, 5, 530), (70, 45, 600)]
+SIZES = [(19, 13, 21), (150, 141, 9), (3, 300, 530), (301, 5, 530), (70, 45, 600), (430, 300, 70)]
 
 
 def scalars(compute):

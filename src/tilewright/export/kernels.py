@@ -110,6 +110,8 @@ def compile_variant(variant: Variant, chip_name: str) -> Kernels:
         "few_columns": (variant.problem(_MANY, FEW, _MANY), ("streamed", "dots")),
         "unpacked": (variant.problem(_MANY, _MANY, FEW), ("unpacked",)),
     }
+    if is_wide_real := variant.factors in ("f32", "f64"):  # what LAPACK's updates and small products mostly are
+        roles["shallow"] = variant.problem(_MANY, _MANY, FEW), ("packed",)
     by_role = {}
     for role, (problem, families) in roles.items():
         chip, named = target.chip, (each for each in instances_for(target.chip) if each.name.startswith(families))
@@ -118,7 +120,7 @@ def compile_variant(variant: Variant, chip_name: str) -> Kernels:
             (launch,) = best.schedule(replace(problem, triangle=Triangle(is_upper=False)), chip, 1).launches
             by_role[role] = _compiled(f"{role}_{variant.name}", launch, target, index_of(best.name))
     small = {}
-    for role, epilogue in _SMALL.items() if variant.factors in ("f32", "f64") else ():
+    for role, epilogue in _SMALL.items() if is_wide_real else ():
         problem = variant.problem(FEW, FEW, FEW, epilogue)
         (launch,) = Unpacked().schedule(problem, target.chip, 1).launches
         launch = replace(launch, kernel=replace(launch.kernel, body=single_gemm))

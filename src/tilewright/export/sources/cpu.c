@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-enum { CACHE_LINE = 64, MAX_STRETCHED = 4096 };
+enum { CACHE_LINE = 64, MAX_STRETCHED = 4096, SHALLOW_BYTES = 1024 };
 #define BYTE_SECONDS 5e-11
 #define UNPACKED_BYTES (1 << 20) /* beyond that the operands come from afar, and packing fetches them ahead */
 
@@ -32,9 +32,10 @@ static bool takes(const Variant *v, const Kernel *kernel, const Product *p) {
 }
 
 static const Kernel *choose(const Variant *v, const Product *p) {
-    bool is_shallow = p->k <= FEW && MIN(p->m, p->n) <= 4 * FEW;
-    if (takes(v, &v->unpacked, p) && (is_shallow || bytes_of(v, p) <= UNPACKED_BYTES)) return &v->unpacked;
-    return MIN(p->m, p->n) > FEW ? &v->packed : p->m < p->n ? &v->few_rows : &v->few_columns;
+    bool is_panel = p->k <= 2 * FEW && MIN(p->m, p->n) <= 4 * FEW;
+    if (takes(v, &v->unpacked, p) && (is_panel || bytes_of(v, p) <= UNPACKED_BYTES)) return &v->unpacked;
+    if (MIN(p->m, p->n) <= FEW) return p->m < p->n ? &v->few_rows : &v->few_columns;
+    return v->shallow.body && p->k * v->sum_bytes <= SHALLOW_BYTES ? &v->shallow : &v->packed;
 }
 
 /* As `Blocked.split_choices`: slices of K, for a result that is too small to share out. */
@@ -192,7 +193,7 @@ static int usable(const Variant *v, const Product *p, const Kernel **found) {
     int count = 1;
     found[0] = choose(v, p);
     for (int each = 0; each < 3; each++)
-        if (all[each] != found[0] && takes(v, all[each], p)) found[count++] = all[each];
+        if (all[each]->index != found[0]->index && takes(v, all[each], p)) found[count++] = all[each];
     return count;
 }
 
@@ -208,7 +209,7 @@ int run_on_cpu(const Call *call, const Number *scalars, tilewright_int *solution
 
     bool names_one = call->algo == tilewright_gemm_algo_solution_index && call->solution_index > 0;
     if (solutions || names_one) {
-        const Kernel *found[3];
+        const Kernel *found[4];
         for (int each = *count = usable(batch.variant, &batch.whole, found); each--;) {
             if (solutions) solutions[each] = found[each]->index;
             if (found[each]->index == call->solution_index) batch.forced = found[each];

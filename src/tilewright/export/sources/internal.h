@@ -51,7 +51,7 @@ typedef struct {
 } Kernel;
 
 typedef struct {
-    Kernel packed, few_rows, few_columns, unpacked;
+    Kernel packed, shallow, few_rows, few_columns, unpacked;
     int64_t factor_bytes, result_bytes, sum_bytes, most_unpacked_k;
     double flop_seconds;
     int64_t type, trans_a, trans_b;

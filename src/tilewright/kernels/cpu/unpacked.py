@@ -16,7 +16,7 @@ from tilewright.kernels.cpu.family import BYTES_A_CYCLE, CLOCK
 from tilewright.kernels.cpu.microkernel import RegisterTile
 from tilewright.kernels.cpu.packed import KC_BYTES
 from tilewright.kernels.cpu.packing import ColumnPacker
-from tilewright.kernels.cpu.runs import CACHE_LINE
+from tilewright.kernels.cpu.runs import CACHE_LINE, prefetch_run
 from tilewright.kernels.cpu.scheduler import dense_tile
 from tilewright.kernels.instance import Instance
 from tilewright.kernels.operands import Operands, gemm_arguments
@@ -49,16 +49,16 @@ def unpacked_gemm(k: Builder, form: Form, chip: Cpu) -> None:
         (down * mc, k.minimum((down + 1) * mc, operands.m)),
         (across * nc, k.minimum((across + 1) * nc, operands.n)),
     )
-    _multiply(form, chip, number, rows, columns)
+    _multiply(form, chip, number, rows, columns, is_far=True)
 
 
 def single_gemm(k: Builder, form: Form, chip: Cpu) -> None:
     """One product in one workgroup, for callers in C: finding a tile would take as long as all the work of a 4x4."""
     zero = k.index(0)
-    _multiply(form, chip, zero, (zero, k.argument("m")), (zero, k.argument("n")))
+    _multiply(form, chip, zero, (zero, k.argument("m")), (zero, k.argument("n")), is_far=False)
 
 
-def _multiply(form: Form, chip: Cpu, number: Value, rows: tuple[Value, Value], across: tuple[Value, Value]) -> None:
+def _multiply(form: Form, chip: Cpu, number: Value, rows: tuple[Value, Value], across: tuple[Value, Value], *, is_far: bool) -> None:
     """A strip of b stays in the first-level cache while the rows of a pass over it."""
     k, (top, bottom), (left, right) = number.k, rows, across
     arithmetic, operands = Arithmetic.widening(form, chip), Operands(k, form).product(number)
@@ -70,7 +70,7 @@ def _multiply(form: Form, chip: Cpu, number: Value, rows: tuple[Value, Value], a
         if operands.diagonals:
             first, last = (top + x for x in operands.diagonals.transposed.clip(column, columns, top, bottom - top))
         b, pitch = loader.load(operands.b.starting_at(0, column), columns, operands.k, last - first)
-        strip = _Strip(form, number, arithmetic, b, pitch, sums, column, columns)
+        strip = _Strip(form, number, arithmetic, b, pitch, sums, column, columns, is_far)
         sweeps = [partial(strip.sweep, first, last, vectors) for vectors in range(1, widest + 1)]
         _first_that([columns <= vectors * lanes for vectors in range(1, widest)], sweeps)
 
@@ -129,6 +129,7 @@ class _Strip:
     sums: Pointer  # through which they pass, so that all heights share one epilogue
     column: Value
     columns: Value
+    is_far: bool  # whether the results may lie beyond the caches
 
     @property
     def operands(self) -> Operands:
@@ -143,6 +144,10 @@ class _Strip:
         )
         with k.loop_while(lambda: row.value < last):
             rows = k.minimum(last - row.value, heights[0])
+            if self.is_far:
+                out, width = self.operands.out, vectors * self.arithmetic.lanes
+                for down in k.range(0, rows):  # a run that is not aligned reaches into one more line
+                    prefetch_run(out.at(row.value + down, self.column), width + 1, level=2)
             arms = [partial(self._multiply, row.value, rows, mr, vectors, mask) for mr in heights]
             _first_that([rows > mr for mr in heights[1:]], arms)
             operands = self.operands
