@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Place = tuple[int, int]  # a row and a column
 VECTOR_BYTES = 16  # the widest access that one lane can make
+MX_BLOCK = 32  # values that share a scale in the MX formats
 
 
 def down(*rows: int) -> tuple[Place, ...]:
@@ -155,6 +156,35 @@ class MatrixInstruction:
             row = b.shuffle([self.b.registers.index((depth, column)) for _, column in self.c.registers])
             c = c.k.fma(column, row, c)
         return c
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepeatedInstruction(MatrixInstruction):
+    """One instruction several times over, so that a lane's share of the operands is one wide load.
+
+    The parts take each lane's registers in turn. That renumbers K, alike for A and B.
+    """
+
+    part: MatrixInstruction
+
+    def __repr__(self) -> str:
+        return f"{self.name} x{self.k // self.part.k}"
+
+    def __call__(self, a: Value, b: Value, c: Value) -> Value:
+        each = len(self.part.a.registers)
+        for first in range(0, a.width, each):
+            c = self.part(a[first : first + each], b[first : first + each], c)
+        return c
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaledInstruction(MatrixInstruction):
+    """It multiplies each 32 values along K by a power of two, as the MX formats do. See `Machine.scaled_mma`."""
+
+    scales: LaneLayout  # the first of the values of A, or of B transposed, whose scale each lane holds
+
+    def __repr__(self) -> str:
+        return f"{self.name} on {self.operands[0]} and {self.operands[1]}"
 
 
 def fma_instruction(dtype: DType, wave_size: int, lane_rows: int, rate: int) -> MatrixInstruction:

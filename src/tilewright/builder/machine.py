@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, NoReturn
+from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn
 
 from llvmlite import ir
 
-from tilewright.arrays.dtypes import DType, f16, f32
-from tilewright.builder.fragments import VECTOR_BYTES, MatrixInstruction
+from tilewright.arrays.dtypes import DType, f16, f32, u32
+from tilewright.builder.fragments import VECTOR_BYTES, MatrixInstruction, ScaledInstruction
 from tilewright.builder.memory import Pointer, Space
 from tilewright.builder.values import KernelTypeError, Value, llvm_type
 
@@ -18,6 +18,24 @@ if TYPE_CHECKING:
 
 Coordinate = Literal["thread", "group", "groups", "cluster_rank"]
 PairOperation = Literal["add", "sub", "mul", "fma"]
+Scaled = tuple[Value, Value]  # a lane's codes as they are stored, and an e8m0 scale
+BUFFER_BYTES = 2**31  # a buffer has fewer
+
+
+class Buffer(NamedTuple):
+    """A stretch of global memory, the same for a whole wave."""
+
+    origin: Pointer
+    size: Value  # elements, as an i32
+
+
+class StepWork(NamedTuple):
+    """What one wave does in a step of a mainloop."""
+
+    products: int  # matrix instructions
+    fragments: int  # that it reads for each stretch of K
+    direct_copies: int = 0
+    staged_copies: Sequence[tuple[int, int]] = ()  # each so many stores, and then loads into the same registers
 
 
 class Machine(ABC):
@@ -29,6 +47,7 @@ class Machine(ABC):
     index_type: DType  # of sizes and of ids
     has_async_copy = False
     has_block_loads = False
+    has_direct_loads = False  # whether it has `load_to_shared`, and `load_transposed` to go with it
     has_checks = False  # whether `expect` does anything
     has_early_starts = False  # whether `await_earlier_kernels` does
     pair_types: tuple[DType, ...] = ()  # for which arithmetic on pairs is one instruction
@@ -88,6 +107,10 @@ class Machine(ABC):
         """`word & mask ^ flip`, as one instruction where there is one."""
         return word & mask ^ flip
 
+    def join_halves(self, first: Value, second: Value, are_high: Value) -> Value:
+        """A word of the low halves of two, or of their high ones."""
+        return first.k.select(are_high, first >> 16 | second & 0xFFFF0000, first & 0xFFFF | second << 16)
+
     def load_vector(self, place: Pointer, where: Value) -> Value:
         """16 aligned bytes of global memory, or zeros where the condition fails."""
         return place.load(VECTOR_BYTES // place.dtype.size, align=VECTOR_BYTES, where=where)
@@ -95,6 +118,21 @@ class Machine(ABC):
     def load_once(self, place: Pointer, where: Value) -> Value:
         """Like `load_vector`, for what no one reads again, and the caches need not keep."""
         return self.load_vector(place, where)
+
+    def load_from_buffer(self, buffer: Buffer, offset: Value, where: Value, words: int) -> Value:
+        """So many aligned words; or zeros where the condition fails, and past the buffer's end."""
+        return (buffer.origin + offset).cast(u32).load(words, align=4 * words, where=where & (offset < buffer.size))
+
+    def load_to_shared(self, target: Pointer, buffer: Buffer, offset: Value, where: Value) -> None:
+        """The same for 16 bytes, into shared memory. The wave's pieces lie in a row from `target` on."""
+        self.refuse("direct loads into shared memory")
+
+    def await_direct_loads(self, k: Builder) -> None:
+        """Wait until all that this wave has asked of `load_to_shared` is there."""
+        self.refuse("direct loads into shared memory")
+
+    def interleave(self, k: Builder, work: StepWork) -> None:  # noqa: B027
+        """Ask for the copies in this block of code to be spread among its matrix instructions."""
 
     def atomic_add(self, pointer: Pointer, value: Value) -> Value:
         return value.like(value.k.ir.atomic_rmw("add", pointer.ir, value.ir, "acq_rel"))
@@ -134,9 +172,16 @@ class Machine(ABC):
     def mma(self, instruction: MatrixInstruction, a: Value, b: Value, c: Value) -> Value:
         self.refuse(f"the matrix instruction {instruction.name}")
 
+    def scaled_mma(self, instruction: ScaledInstruction, a: Scaled, b: Scaled, c: Value) -> Value:
+        self.refuse(f"the matrix instruction {instruction.name}")
+
     def load_blocks(self, row: Pointer, count: int, transpose: bool) -> Value:
         """Load `count` 8x8 blocks of 16-bit elements, a pair to each lane. Lane i points to row i."""
         self.refuse("block loads")
+
+    def load_transposed(self, run: Pointer) -> Value:
+        """Each 16 lanes point to the runs of four in a 4x16 block of 16-bit elements, and get a column each."""
+        self.refuse("transposing loads")
 
     def copy_async(self, target: Pointer, source: Pointer, size: int, where: Value) -> None:
         """Start copying `size` bytes from global to shared memory, or zeros where the condition fails."""

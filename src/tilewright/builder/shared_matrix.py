@@ -134,11 +134,16 @@ class SwizzledMatrix(SharedMatrix):
         line, position = divmod(offset, self.pitch)
         near = line % 8 * self.pitch + position % (8 * piece)
         place = self.origin.k.index(self.start) + lane_offset + near
-        turn = place // max(self.pitch, 8 * piece) % min(self.pitch // piece, 8)
-        return self.origin + (place ^ turn * piece) + (offset - near)
+        return self.origin + swizzled(place, self.pitch, self.origin.dtype) + (offset - near)
 
     def _in_pairs(self) -> SharedMatrix:
         return replace(self, origin=self.origin.cast(u16), pitch=self.pitch // 2, start=self.start // 2)
+
+
+def swizzled(place: Value, pitch: int, dtype: DType) -> Value:
+    """Where a `SwizzledMatrix` keeps an element, and also which one it keeps in that place."""
+    piece = VECTOR_BYTES // dtype.size
+    return place ^ place // max(pitch, 8 * piece) % min(pitch // piece, 8) * piece
 
 
 # How a block load distributes an 8x8 block over the lanes and their pairs of registers: as it lies, and transposed.

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from tilewright.arrays.dtypes import DType, f16
 from tilewright.builder import MatrixInstruction
+from tilewright.builder.fragments import ScaledInstruction
 from tilewright.targets.host.dot_products import DotInstruction
 from tilewright.targets.host.matrix_units import MatrixUnit
 
@@ -28,6 +29,8 @@ class Gpu:
     fma_rate: int  # plain f32 multiply-adds that an SM finishes in a cycle
     async_copy: bool = False
     block_loads: bool = False
+    buffer_loads: bool = False  # which give zeros out of bounds, and so need no branch
+    direct_loads: bool = False  # of 16 bytes a lane, from a buffer into shared memory
     pair_types: tuple[DType, ...] = (f16,)  # that it has arithmetic for, two to a register
     converts_fp8: bool = False
     splits_f32: bool = False  # whether six bf16 products beat one of f32, and keep subnormal pieces
@@ -49,6 +52,13 @@ class Gpu:
 
     def instruction_for(self, a: DType, b: DType | None = None) -> MatrixInstruction | None:
         return next((each for each in self.instructions if each.operands == (a, b or a)), None)
+
+    def widest(self, instruction: MatrixInstruction, depth: int, *, may_repeat: bool) -> MatrixInstruction:
+        """Of those that do the same, the one that takes the longest stretch of K that divides `depth`."""
+        return instruction
+
+    def scaled_instruction_for(self, a: DType, b: DType) -> ScaledInstruction | None:
+        return None
 
 
 @dataclass(frozen=True)

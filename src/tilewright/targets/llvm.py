@@ -40,8 +40,9 @@ class Backend:
     processor: str
     features: str = ""
 
-    def assembly(self, source: ir.Module | str) -> str:
+    def assembly(self, source: ir.Module | str, *, commented: bool = False) -> str:
         with self._optimised(str(source)) as (machine, module):
+            machine.set_asm_verbosity(commented)
             return str(machine.emit_assembly(module))
 
     def object_code(self, source: ir.Module | str) -> bytes:

@@ -1,7 +1,7 @@
 """What a card does around the instructions: it loads a code object, starts waves, and holds them at barriers.
 
 Registers and LDS start as NaN, workgroups run from last to first, and every access to global memory must lie in one of
-the launch's arrays. Each instruction is complete before the next begins, so a missing s_waitcnt goes unseen.
+the launch's arrays. Each instruction is complete before the next begins, so most missing waits go unseen.
 """
 
 import re
@@ -14,6 +14,7 @@ import numpy as np
 from amd.code_objects import metadata
 from amd.emulator import supplied
 from amd.emulator.outside import architecture
+from amd.emulator.waits import PendingWrites
 from amd.emulator.wave import PC, POISON, Wave, lds_memory
 
 _LOADABLE, _SYMBOLS = 1, 11  # a kind of segment, and of section
@@ -114,7 +115,8 @@ class Kernel:
                 if what == "arguments":
                     wave.pairs[register // 2] = arguments.ctypes.data
                 register += count
-        if architecture(self._metadata["target"]) == "rdna4":
+        wave.pending = PendingWrites(family := architecture(self._metadata["target"]))
+        if family == "rdna4":
             wave.s[_TTMP9] = group
         elif self._setup >> 7 & 1:
             wave.s[self._setup >> 1 & 31] = group
@@ -134,27 +136,18 @@ class Kernel:
                 observe(wave, step)
             if step.accessed:
                 _check_bounds(wave, step, spans)
-            if wave.width == 64:
-                _count_loads_into_lds(wave, step)
+            if step.name[0] != "v":
+                wave.pending.follow(step.name, step.instruction)
             if step.buffers is None:
                 step.function(wave)
                 pairs[PC // 2] += step.size
             else:
                 step.function(*[wave.buffers[each] for each in step.buffers])
             if step.name in ("s_barrier", "s_barrier_wait"):
+                if wave.pending:
+                    raise FaultError("a wave comes to a barrier without having waited for its writes to LDS")
                 return True
         raise FaultError("a wave does not end")
-
-
-def _count_loads_into_lds(wave, step):
-    """The one wait that is checked, since no register tells LLVM that another wave needs what such a load brings."""
-    if step.accessed and step.name[0] != "s":
-        wave.in_flight.append(getattr(step.instruction, "lds", 0))
-    elif step.name == "s_waitcnt":
-        counts = step.instruction.simm16
-        del wave.in_flight[: max(len(wave.in_flight) - (counts & 15 | counts >> 14 << 4), 0)]
-    elif step.name == "s_barrier" and any(wave.in_flight):
-        raise FaultError("a wave comes to a barrier without having waited for its loads into LDS")
 
 
 def _check_bounds(wave, step, spans):

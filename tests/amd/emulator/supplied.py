@@ -56,6 +56,10 @@ def replacement(name, instruction, chip, layouts):
         return partial(_swizzle, instruction)
     if name == "ds_bpermute_b32":  # it crashes where the address has high bits, which the hardware ignores
         return partial(_read_lanes, instruction)
+    if name == "ds_read_b64_tr_b16":
+        return partial(_read_transposed, instruction)
+    if (found := re.fullmatch(r"ds_read2(st64)?_b(32|64)", name)) and _overwrites_address(instruction):
+        return partial(_read_two, instruction, 64 if found[1] else 1, int(found[2]) // 32)  # it reads that again
     if found := re.fullmatch(r"ds_load_(u8|i8|u16)_d16(_hi)?", name):  # it loses the register's other half
         dtype = {"u8": np.uint8, "i8": np.int8, "u16": np.uint16}[found[1]]
         return partial(_load_half, instruction, dtype, bool(found[2]))
@@ -109,6 +113,26 @@ def _read_lanes(instruction, wave):
 def _permute(wave, target, source, lanes):
     """A masked lane gives zero."""
     np.copyto(wave.rows(target)[0], (wave.rows(source)[0] * wave.active)[lanes], where=wave.active)
+
+
+def _overwrites_address(instruction):
+    return not instruction.acc and 0 <= instruction.addr.offset - instruction.vdst.offset < instruction.vdst.sz
+
+
+def _read_two(instruction, stride, words, wave):
+    starts = np.array([instruction.offset0, instruction.offset1])[:, None] * stride * words + np.arange(words)
+    places = wave.rows(instruction.addr)[0][wave.active] // 4 + starts.reshape(-1, 1)
+    wave.rows(instruction.vdst, 2 * words)[:, wave.active] = wave.lds.view(np.uint32)[places]
+
+
+def _read_transposed(instruction, wave):
+    """As AMD's own translator of gfx950's code has it."""
+    assert wave.active.all()
+    addresses = wave.rows(instruction.addr)[0] + np.uint32(instruction.offset1 << 8 | instruction.offset0)
+    assert not (addresses % 8).any()
+    lanes = np.arange(64)[:, None]
+    halves = wave.lds.view(np.uint16)[addresses[(lanes & 48) + (lanes >> 2 & 3) + 4 * np.arange(4)] // 2 + lanes % 4]
+    wave.rows(instruction.vdst, 2, instruction.acc)[:] = halves.view(np.uint32).T
 
 
 def _load_half(instruction, dtype, is_high, wave):

@@ -23,7 +23,6 @@ def _aligned(*shape):
 class Wave:
     def __init__(self, tinygrad, width, lanes, lds, scratch):
         self.width, self.lds = width, lds
-        self.in_flight = []  # for each of CDNA's unawaited accesses to global memory, whether it is a load into LDS
         self.s, self.v, self.a = _aligned(tinygrad.scalar_registers), _aligned(256, width), _aligned(256, width)
         self.s[106:] = 0
         self.s[128:209] = np.r_[0:65, -1:-17:-1].astype(np.uint32)  # inline constants lie among the registers

@@ -9,7 +9,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tilewright as tw
-from tilewright.arrays.dtypes import FACTOR_TYPES, DType, accumulator_for, bf16, e4m3, f16, f32, f64, i8
+from tilewright.arrays.dtypes import (
+    FACTOR_TYPES,
+    DType,
+    accumulator_for,
+    bf16,
+    e2m1,
+    e2m1x2,
+    e2m3,
+    e3m2,
+    e4m3,
+    e5m2,
+    e8m0,
+    f16,
+    f32,
+    f64,
+    i8,
+)
 from tilewright.arrays.libraries import gpu_kind
 from tilewright.cli.self_test.site import Array, Site
 from tilewright.formats.schemes import SCHEMES
@@ -66,6 +82,8 @@ def checks_for(target: Target) -> Iterator[Check]:
         name = f"{dtype} with {scale} scales, block={block}"
         yield Check("Quantise", name, partial(_quantise, dtype=dtype, block=block, scale_dtype=scale))
     yield Check("Scaled products", "e4m3, block=(1, 32)", _scaled_product)
+    for a, b in ((e4m3, e5m2), (e2m1x2, e2m1x2), (e2m3, e4m3), (e2m1, e3m2)):
+        yield Check("Scaled products", f"MX, {a} by {b}", partial(_mx_product, types=(a, b)))
     for turn, scheme in enumerate(SCHEMES):
         for rows, dtype in ((3, (bf16, f16)[turn % 2]), (40, (f16, bf16)[turn % 2])):
             name = f"{scheme}, prepacked, by {rows} rows of {dtype}"
@@ -137,7 +155,7 @@ def _supported(site: Site, dtype: DType, sizes: tuple[int, ...], layout: str = "
 
 def _instance(site: Site, name: str) -> None:
     """With the first of a few problems that it takes."""
-    for problem in product((f16, f32, f64, i8), (_RAGGED, (1, 88, 144)), ("NT", "NN")):
+    for problem in product((f16, f32, f64, i8, e4m3), (_RAGGED, (1, 88, 144)), ("NT", "NN")):
         if name in _supported(site, *problem):
             return _product(site, *problem, instance=name)
     for rows in (3, 40):
@@ -188,6 +206,22 @@ def _scaled_product(site: Site) -> None:
     left = tw.Quantized(site.put(a), site.put(scales), (1, 32))
     result = tw.matmul(left, site.put(b), out_dtype="f32", target=site.target.name)
     _compare(site.get(result), (_wide(a) * scales.repeat(32, 1)) @ _wide(b))
+
+
+def _mx_product(site: Site, types: tuple[DType, DType]) -> None:
+    """On the instruction that applies the scales itself, where there is one."""
+
+    def factor(rows: int, dtype: DType, seed: int) -> tuple[tw.Quantized, Array]:
+        codes, powers = _whole_numbers((rows, 288), dtype.plain, seed), _whole_numbers((rows, 9), i8, seed + 2) // 2
+        values, scales = _wide(codes) * 2.0 ** powers.repeat(32, 1), (powers.view(np.uint8) + 127).view(e8m0.numpy)
+        if dtype.is_packed:
+            codes = codes.view(np.uint8)[:, ::2] | codes.view(np.uint8)[:, 1::2] << 4
+        return tw.Quantized(site.put(codes), site.put(scales), (1, 32)), values
+
+    (a, left), (b, right) = factor(24, types[0], 1), factor(40, types[1], 2)
+    options: dict[str, Any] = {"out_dtype": "f32", "target": site.target.name}
+    name = next((each.name for each in tw.instances(a, b.T, **options) if each.name.endswith("_mx")), None)
+    _compare(site.get(tw.matmul(a, b.T, instance=name, **options)), left @ right.T)
 
 
 def _compare_rounded(got: Array, expected: Array) -> None:

@@ -3,7 +3,7 @@
 from tilewright.arrays.dtypes import e4m3, e5m2
 from tilewright.builder.hopper import WGMMA_RATE
 from tilewright.kernels.gpu import direct, tiled, tiny
-from tilewright.kernels.gpu.atom import MmaAtom, atom_for, split_atom
+from tilewright.kernels.gpu.atom import MmaAtom, atom_for, scaled_atom, split_atom
 from tilewright.kernels.gpu.hopper import persistent, sliced, weights
 from tilewright.kernels.instance import Instance
 from tilewright.problem import Gemm
@@ -21,7 +21,7 @@ def instances_for(chip: Gpu) -> tuple[Instance[Gpu], ...]:
 
 def roofline(problem: Gemm, chip: Gpu) -> tuple[float, float]:
     form = problem.form.decoded
-    atoms = (atom_for(form, chip), split_atom(form, chip))
+    atoms = (atom_for(form, chip), split_atom(form, chip), scaled_atom(form, chip))
     atom = min((each for each in atoms if isinstance(each, MmaAtom)), key=lambda each: each.cycles)
     cycles, dtype = atom.cycles, atom.instruction.operands[0]
     if chip.hopper and (dtype.is_narrow or dtype.is_integer):

@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 from math import gcd
 
-from tilewright.arrays.dtypes import DType, bf16, f16, f32, f64, i32, promote
+from tilewright.arrays.dtypes import DType, bf16, e8m0, f16, f32, f64, i32, promote
 from tilewright.builder import MatrixInstruction
-from tilewright.builder.fragments import fma_instruction
+from tilewright.builder.fragments import MX_BLOCK, fma_instruction
 from tilewright.kernels.gpu.pieces import PRODUCTS
 from tilewright.kernels.numerics import numerics_for
 from tilewright.problem import Form
 from tilewright.targets.chips import Gpu
 
 _LONGEST_RUN = 32  # the same for every tile, so that all sum in one order
+_SHORTEST_LINE = 64  # bytes of K, in any tile
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,21 @@ def widened_atom(form: Form, chip: Gpu) -> MmaAtom | str:
     return MmaAtom(instruction, promote(form.operand, f64)) if instruction else f"{chip.name} has no f64 matrix unit"
 
 
+def scaled_atom(form: Form, chip: Gpu) -> MmaAtom | str:
+    """The MMA atom whose instruction applies MX scales itself, or why there is none."""
+    factors = form.a, form.b.transposed
+    instruction = chip.scaled_instruction_for(form.a.dtype.plain, form.b.dtype.plain)
+    if instruction is None:
+        return f"{chip.name} has no scaled matrix instruction for these types"
+    if (row := numerics_for(*form.types)[0]).operands != instruction.operands:
+        return f"math='{form.math}' forbids the matrix units for fp8"
+    if scale_depth(form) % MX_BLOCK or any(each.qparam_types[0] not in (None, e8m0) for each in factors):
+        return f"it takes e8m0 scales, for a multiple of {MX_BLOCK} values along K"
+    if not all(each.row_major and each.block[0] == 1 for each in factors):
+        return "it takes factors whose lines run along K"
+    return MmaAtom(instruction, instruction.operands[0], instruction.k * row.promotes)
+
+
 def atom_for(form: Form, chip: Gpu) -> MmaAtom:
     """The first instruction of the numerics table that the chip has, and else plain FMAs."""
     operand, run = form.operand, gcd(scale_depth(form), _LONGEST_RUN)
@@ -70,8 +86,12 @@ def atom_for(form: Form, chip: Gpu) -> MmaAtom:
         )
         if instruction is None or row.splits or (is_narrow and (would_flush or run % instruction.k)):
             continue
+        has_runs = form.is_scaled or row.promotes
+        is_plain = not has_runs and form.a.dtype.size == form.b.dtype.size == operand.part.size == row.operands[0].size
+        depth = gcd(run * has_runs, _SHORTEST_LINE // operand.part.size)
+        instruction = chip.widest(instruction, depth, may_repeat=is_plain)
         if is_narrow:
-            return MmaAtom(instruction, f16 if operand.bits == 8 else operand, run * (form.is_scaled or row.promotes))
+            return MmaAtom(instruction, f16 if operand.bits == 8 else operand, run * has_runs)
         if form.accumulator is not i32:  # whose long sums f32 would round
             return MmaAtom(instruction, promote(operand, f32))  # any scales multiply the fragments
     operand = i32 if form.accumulator is i32 else promote(operand, f32)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from operator import or_
 
-from tilewright.arrays.dtypes import DType, e2m1x2, u32
+from tilewright.arrays.dtypes import DType, e2m1x2, e8m0, u8, u32
 from tilewright.builder import LaneLayout, Value, complex_numbers
 from tilewright.builder.conversions import unpack
 from tilewright.builder.fragments import Place
@@ -39,6 +39,21 @@ class _Side:
         mine, axis = layout.lane_place(k), across - 1
         places = mine[axis] + k.constant([place[axis] for place in layout.registers], mine[axis].dtype)
         return [unpack(each, places & 1) for each in codes]
+
+    def stored(self, tile: SharedMatrix, layout: LaneLayout, depth: int) -> list[Value]:
+        """Still packed, if they are. Only K may be the axis of the packing."""
+        across, halved = self._tensor.access.block[1], layout.in_blocks(*self._tensor.access.block)
+        layout = LaneLayout(halved.lane_steps, halved.register_steps[across - 1 :])
+        return tile.load(layout, [(row, depth // across) for row in self.rows])
+
+    def scale_codes(self, layout: LaneLayout, depth: Value) -> list[Value]:
+        """For each fragment, the byte of this lane's e8m0 scale."""
+        k, scale = depth.k, self._tensor.scale
+        if scale is None:
+            return [k.constant(e8m0.exponent_bias, u8)] * len(self.rows)
+        (lane_row, lane_depth), (rows, length) = layout.lane_place(k), self._extent
+        column, lines = k.minimum(depth + lane_depth, length - 1), (self._first + lane_row + top for top in self.rows)
+        return [scale.starting_at(k.minimum(x, rows - 1), column).stored(1, length).bitcast(u8) for x in lines]
 
     def scales(self, layout: LaneLayout, depth: Value, dtype: DType) -> list[Value] | None:
         """For each fragment, the scale of each element."""
@@ -82,7 +97,7 @@ class WaveMainloop:
 
     def multiply_add(self, step: Stage) -> None:
         """Add this wave's share of the product of two tiles."""
-        if self._refills_first:
+        if self._refills_first and not step.reads_first:
             step.refill()
         first = self.layer * self._depth
         a, b = self._a.within(step.a, first), self._b.within(step.b.transposed, first)
@@ -90,7 +105,9 @@ class WaveMainloop:
             if self._atom.splits:
                 self._split_run(a, b, depth)
             else:
-                self._take(self._read(a, b, depth, step.start + first), step, first + depth)
+                fragments = self._read(a, b, depth, step.start + first)
+                step.refill()
+                self._take(fragments, step, first + depth)
 
     def _read(self, a: SharedMatrix, b: SharedMatrix, depth: int, start: Value) -> Steps:
         mma, atom = self._mma, self._atom
@@ -188,7 +205,7 @@ class LaggingMainloop(WaveMainloop):
     For plain real products, where waves are too few to cover each other's wait for a step's first fragments.
     """
 
-    _refills_first = False
+    _refills_first = False  # but behind the step's first reads, which then have all the copies to hide behind
 
     def __init__(self, tile: Tile, shape: tuple[int, int, int], waves: Place, atom: MmaAtom) -> None:
         super().__init__(tile, shape, waves, atom)
@@ -199,7 +216,6 @@ class LaggingMainloop(WaveMainloop):
         ]
 
     def _take(self, steps: Steps, step: Stage, depth: Value) -> None:
-        step.refill()  # only behind the step's first reads, which then have all the copies to hide behind
         self._catch_up()
         for side, fragments in zip(self._behind, *steps, strict=True):
             for held, ((fragment,),) in zip(side, fragments, strict=True):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilewright.arrays.dtypes import DType
 from tilewright.builder import LaneLayout, MatrixInstruction, Value
-from tilewright.builder.fragments import VECTOR_BYTES
+from tilewright.builder.fragments import VECTOR_BYTES, across, down
 from tilewright.builder.shared_matrix import SharedMatrix, SwizzledMatrix, best_pitch
 from tilewright.integers import ceil_div
 from tilewright.kernels.gpu.chunks import ChunkReader, chunk_length, comes_in_chunks
@@ -27,6 +27,7 @@ class OperandTile:
     depth: int
     block_loads: bool  # whether the chip has them
     codes: Access | None = None  # what lies in memory, if it is decoded on the way
+    is_turned: bool = False  # whether its lines run the other way in memory
 
     @property
     def dtype(self) -> DType:
@@ -46,10 +47,15 @@ class OperandTile:
 
     @property
     def is_swizzled(self) -> bool:
-        """Block loads take 16-byte pieces of eight lines, which is what a swizzle spreads over the banks."""
+        """Block loads take 16-byte pieces of eight lines, which is what a swizzle spreads over the banks.
+
+        So do the lanes of CDNA, where each reads a piece and a wave four pieces of 16 lines. No padding suits those.
+        """
         size, is_block_wide = self.dtype.size, self.layout.shape[1] * self.dtype.size == 2 * VECTOR_BYTES
         by_blocks = self.block_loads and is_block_wide and (size == 2 or (size == 1 and self.access.row_major))
-        return by_blocks and self.length * size >= 4 * VECTOR_BYTES
+        piece, lanes = VECTOR_BYTES // size, self.layout.in_blocks(*self.access.block).lane_steps
+        by_pieces = self.access.row_major and lanes == down(1, 2, 4, 8) + across(piece, 2 * piece)
+        return (by_blocks or by_pieces) and self.length * size >= 4 * VECTOR_BYTES
 
     @property
     def pitch(self) -> int:
@@ -94,7 +100,14 @@ def operand_tiles(
     )
 
 
-class CopyLoader:
+def sources_of(tile: Tile) -> list[tuple[str, list[Tensor], Value]]:
+    """For a and for b, the first arguments of a `Loader`."""
+    operands, (row, column) = tile.operands, tile.corner
+    of_a, of_b = [operands.a.starting_at(row, 0)], [x.transposed.starting_at(column, 0) for x in operands.bs]
+    return [("a tiles", of_a, operands.m - row), ("b tiles", of_b, operands.n - column)]
+
+
+class Loader:
     """Brings one operand's tiles in. Each source fills its part of them, and has `outer_left` rows that exist."""
 
     def __init__(self, name: str, sources: Sequence[Tensor], outer_left: Value, tile: OperandTile, stages: int) -> None:
@@ -102,12 +115,17 @@ class CopyLoader:
         self._sources, self._outer_left, self._whole = sources, outer_left, tile
         self._tile = replace(tile, outer=tile.outer // len(sources))
         self._memory = k.shared(name, tile.dtype, stages * tile.elements, align=128 if tile.is_swizzled else 16)
-        self.is_direct = tile.goes_direct(k.machine.has_async_copy)
 
     def stage(self, index: Value | int) -> SharedMatrix:
         tile = self._whole
         kind = SwizzledMatrix if tile.is_swizzled else SharedMatrix
         return kind(self._memory + index * tile.elements, tile.pitch, tile.access.row_major)
+
+
+class CopyLoader(Loader):
+    @property
+    def is_direct(self) -> bool:
+        return self._tile.goes_direct(self._k.machine.has_async_copy)
 
     def fetch(self, stage: Value | int, depth: Value, depth_left: Value) -> list[Callable[[], None]]:
         """Start reading the tile at `depth`, with zeros past the edges. The results finish the job."""
@@ -134,9 +152,9 @@ class CopyLoader:
         has_work = line < tile.lines
         held = []
         for first in range(0, tile.lines * tile.length, k.threads * tile.vector):
-            down, across = divmod(first, tile.length)
-            inside = has_work & (extent[0] - line > down) & (extent[1] - position > across)
-            origin, place = source.at(down, across), target.pointer(down * target.pitch + across)
+            lower, further = divmod(first, tile.length)
+            inside = has_work & (extent[0] - line > lower) & (extent[1] - position > further)
+            origin, place = source.at(lower, further), target.pointer(lower * target.pitch + further)
             if self.is_direct:
                 with k.when(has_work):
                     k.machine.copy_async(place, origin, size, inside)
@@ -192,16 +210,15 @@ class Stage(NamedTuple):
     b: SharedMatrix
     start: Value  # along K
     refill: Callable[[], object]  # asks for later tiles; its first call alone counts
+    reads_first: bool = False  # whether the step's first fragments should be asked for ahead of those
 
 
 class MultistagePipeline:
     def __init__(self, tile: Tile, tiles: tuple[OperandTile, OperandTile], stages: int) -> None:
-        (a, b), operands, (row, column) = tiles, tile.operands, tile.corner
-        self._k, self._tile, self._step, self._stages = row.k, tile, a.depth, stages
-        of_a, of_b = [operands.a.starting_at(row, 0)], [x.transposed.starting_at(column, 0) for x in operands.bs]
+        self._k, self._tile, self._step, self._stages = tile.first.k, tile, tiles[0].depth, stages
         self._loaders = [
-            (DecodingLoader if each.codes else CopyLoader)(f"{name} tiles", sources, left, each, stages)
-            for name, sources, left, each in (("a", of_a, operands.m - row, a), ("b", of_b, operands.n - column, b))
+            (DecodingLoader if each.codes else CopyLoader)(*source, each, stages)
+            for source, each in zip(sources_of(tile), tiles, strict=True)
         ]
         self._is_asynchronous = any(loader.is_direct for loader in self._loaders)
 

@@ -1,14 +1,19 @@
 """AMD's chips and their matrix instructions.
 
-Names and lane layouts are those of AMD's Matrix Instruction Calculator. Rates and clocks are nominal: none is measured.
+Names and lane layouts are those of AMD's Matrix Instruction Calculator. For what is new in gfx950, they are those
+of Composable Kernel. Rates and clocks are nominal: none is measured.
 """
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 from tilewright.arrays.dtypes import (
     DType,
     accumulator_for,
     bf16,
+    e2m1,
+    e2m3,
+    e3m2,
     e4m3,
     e4m3fnuz,
     e5m2,
@@ -19,9 +24,19 @@ from tilewright.arrays.dtypes import (
     i8,
     tf32,
 )
-from tilewright.builder.fragments import LaneLayout, MatrixInstruction, across, down
+from tilewright.builder.fragments import (
+    VECTOR_BYTES,
+    LaneLayout,
+    MatrixInstruction,
+    RepeatedInstruction,
+    ScaledInstruction,
+    across,
+    down,
+)
 from tilewright.integers import ceil_div
 from tilewright.targets.chips import Gpu
+
+SCALED_FORMATS = (e4m3, e5m2, e2m3, e3m2, e2m1)  # in the order in which the scaled instruction numbers them
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,16 @@ class AmdGpu(Gpu):
     fp8: tuple[DType, ...] = ()  # what its instructions take "fp8" and "bf8" to mean, if it has any
     rounds_to_bf16: bool = False  # in one instruction
     paired_cus: bool = False  # two compute units form a workgroup processor, and HIP counts those
+    has_scaled_mfma: bool = False
+
+    def widest(self, instruction: MatrixInstruction, depth: int, *, may_repeat: bool) -> MatrixInstruction:
+        """LDS is at its fastest where each lane reads 16 bytes, and most of CDNA's instructions take fewer."""
+        alike = (each for each in self.instructions if each.operands == instruction.operands and depth % each.k == 0)
+        deepest = max(alike, key=lambda each: each.k, default=instruction)
+        return _repeated(deepest) if may_repeat and self.buffer_loads else deepest
+
+    def scaled_instruction_for(self, a: DType, b: DType) -> ScaledInstruction | None:
+        return _scaled_mfma(a, b) if self.has_scaled_mfma and {a, b} <= {*SCALED_FORMATS} else None
 
     def with_units(self, reported: int) -> "AmdGpu":
         """The chip of a card, or of one of its partitions, with as many multiprocessors as HIP reports."""
@@ -45,12 +70,36 @@ def _instruction(name: str, dtype: DType, a: LaneLayout, c: LaneLayout, rate: in
     return MatrixInstruction(name, (dtype, dtype), accumulator_for(dtype, dtype), a, a.transposed, c, rate)
 
 
-def _mfma(name: str, dtype: DType, depth: int, rate: int) -> MatrixInstruction:
+def _quarters(run: int) -> LaneLayout:
     """Each quarter of the wave holds all 16 rows of A, over a quarter of the depth."""
-    run = depth // 4
-    a = LaneLayout(_ROWS + across(run, 2 * run), across(1, 2, 4)[: run.bit_length() - 1])
+    return LaneLayout(_ROWS + across(run, 2 * run), across(1, 2, 4, 8, 16)[: run.bit_length() - 1])
+
+
+def _mfma(name: str, dtype: DType, depth: int, rate: int) -> MatrixInstruction:
     c = LaneLayout(_COLUMNS + down(1, 2), down(4, 8)) if dtype is f64 else LaneLayout(_COLUMNS + down(4, 8), down(1, 2))
-    return _instruction(f"v_mfma_{name}", dtype, a, c, rate)
+    return _instruction(f"v_mfma_{name}", dtype, _quarters(depth // 4), c, rate)
+
+
+@cache
+def _repeated(part: MatrixInstruction) -> MatrixInstruction:
+    if (a := _quarters(VECTOR_BYTES // part.operands[0].size)) == part.a:
+        return part
+    return RepeatedInstruction(
+        part.name, part.operands, part.accumulator, a, a.transposed, part.c, part.rate, part=part
+    )
+
+
+@cache
+def _scaled_mfma(a: DType, b: DType) -> ScaledInstruction:
+    """A lane has 32 neighbours of fp6 or fp4, but two runs of 16 in fp8. Its scale is always that of the former."""
+    of_bytes, is_fp8 = (
+        LaneLayout(_ROWS + across(16, 32), across(1, 2, 4, 8, 64)),
+        (a in (e4m3, e5m2), b in (e4m3, e5m2)),
+    )
+    left, right = (of_bytes if each else _quarters(32) for each in is_fp8)
+    c, scales = LaneLayout(_COLUMNS + down(4, 8), down(1, 2)), LaneLayout(_quarters(32).lane_steps, ())
+    name, rate = "v_mfma_scale_f32_16x16x128_f8f6f4", 4096 if any(is_fp8) else 8192
+    return ScaledInstruction(name, (a, b), f32, left, right.transposed, c, rate, scales=scales)
 
 
 def _wmma3(name: str, dtype: DType, rate: int) -> MatrixInstruction:
@@ -96,6 +145,7 @@ _CDNA2 = replace(
     clock=1.7e9,
     bandwidth=1.3e12,
     flushes_subnormals=True,
+    buffer_loads=True,
 )
 _BOTH_CDNA3_AND_4 = (
     _mfma("f32_16x16x16_f16", f16, 16, 1024),
@@ -116,6 +166,7 @@ _CDNA3 = replace(
     clock=2.1e9,
     bandwidth=4.0e12,
     chiplets=8,
+    buffer_loads=True,
     fp8=(e4m3fnuz, e5m2fnuz),
 )
 _CDNA4 = replace(
@@ -125,6 +176,9 @@ _CDNA4 = replace(
         *_BOTH_CDNA3_AND_4,
         _mfma("f64_16x16x4_f64", f64, 4, 64),
         _mfma("f32_16x16x32_fp8_fp8", e4m3, 32, 2048),
+        _mfma("f32_16x16x32_f16", f16, 32, 2048),
+        _mfma("f32_16x16x32_bf16", bf16, 32, 2048),
+        _mfma("i32_16x16x64_i8", i8, 64, 4096),
     ),
     sms=256,
     shared_bytes=160 << 10,
@@ -132,6 +186,8 @@ _CDNA4 = replace(
     bandwidth=6.0e12,
     fp8=(e4m3, e5m2),
     rounds_to_bf16=True,
+    direct_loads=True,
+    has_scaled_mfma=True,
 )
 _RDNA3 = AmdGpu(
     "gfx1100",
@@ -164,7 +220,9 @@ _RDNA4 = replace(
     fp8=(e4m3, e5m2),
 )
 # The calculator does not cover this chip's matrix instructions, so it gets plain FMAs, and the least LDS of any chip.
-_UNCHARTED = replace(_CDNA4, name="gfx1250", wave_size=32, instructions=(), shared_bytes=64 << 10, chiplets=1, fp8=())
+_UNCHARTED = replace(
+    _CDNA1, name="gfx1250", wave_size=32, instructions=(), sms=256, clock=2.2e9, bandwidth=6.0e12, rounds_to_bf16=True
+)
 
 AMD_CHIPS = {chip.name: chip for chip in (_CDNA1, _CDNA2, _CDNA3, _CDNA4, _RDNA3, _RDNA4, _UNCHARTED)}
 

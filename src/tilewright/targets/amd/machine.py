@@ -6,19 +6,15 @@ from llvmlite import ir
 
 from tilewright.arrays.dtypes import DType, bf16, boolean, f16, f32, i32, u32, u64
 from tilewright.builder import Builder, Machine, MatrixInstruction, Pointer, Space, Value
-from tilewright.builder.machine import Coordinate, PairOperation, narrow_half, widen_half
+from tilewright.builder.fragments import ScaledInstruction
+from tilewright.builder.machine import Buffer, Coordinate, PairOperation, Scaled, StepWork, narrow_half, widen_half
 from tilewright.builder.values import llvm_type
 from tilewright.integers import ceil_div, next_power_of_two
-from tilewright.targets.amd import entry, matrix_units
+from tilewright.targets.amd import buffers, entry, matrix_units
 from tilewright.targets.amd.chips import AmdGpu
 
 _ADDRESS_SPACES = {Space.GLOBAL: 1, Space.SHARED: 3}
 _BYTE = ir.IntType(8)
-
-
-class _BFloatType(ir.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "bfloat"
 
 
 def _intrinsic(k: Builder, name: str, dtype: DType, *operands: Value, width: int = 1) -> Value:
@@ -31,13 +27,14 @@ class AmdMachine(Machine):
 
     def __init__(self, chip: AmdGpu) -> None:
         self.name, self.chip, self.wave_size, self.shared_bytes = chip.name, chip, chip.wave_size, chip.shared_bytes
-        self.pair_types = chip.pair_types
+        self.pair_types, self.has_direct_loads = chip.pair_types, chip.direct_loads
 
     def declare(self, module: ir.Module, name: str) -> ir.Function:
         return entry.declare_body(module, name)
 
     def finish(self, k: Builder) -> None:
         entry.finish_body(k)
+        buffers.part_reads_from_direct_loads(k)
 
     def pointer_type(self, space: Space) -> ir.Type:
         if space is Space.CLUSTER:
@@ -120,6 +117,26 @@ class AmdMachine(Machine):
         words = [each.like(k.ir.call(nothing, [each.ir])) for each in value.parts.bitcast(u32)]
         return k.vector(words).bitcast(value.dtype)
 
+    def load_from_buffer(self, buffer: Buffer, offset: Value, where: Value, words: int) -> Value:
+        return (buffers.load if self.chip.buffer_loads else super().load_from_buffer)(buffer, offset, where, words)
+
+    def load_to_shared(self, target: Pointer, buffer: Buffer, offset: Value, where: Value) -> None:
+        (buffers.load_to_lds if self.has_direct_loads else super().load_to_shared)(target, buffer, offset, where)
+
+    def await_direct_loads(self, k: Builder) -> None:
+        buffers.await_loads(k)
+
+    def load_transposed(self, run: Pointer) -> Value:
+        return buffers.read_transposed(run) if self.has_direct_loads else super().load_transposed(run)
+
+    def join_halves(self, first: Value, second: Value, are_high: Value) -> Value:
+        """v_perm_b32 picks any four of eight bytes, and each lane may pick its own."""
+        k = first.k
+        return _intrinsic(k, "perm", u32, second, first, k.select(are_high, k.constant(0x07060302, u32), 0x05040100))
+
+    def interleave(self, k: Builder, work: StepWork) -> None:
+        buffers.interleave(k, work)
+
     def atomic_add(self, pointer: Pointer, value: Value) -> Value:
         """At the scope of the whole device, so that LLVM writes back and invalidates a chiplet's own L2."""
         scope = "agent" if pointer.space is Space.GLOBAL else "workgroup"
@@ -148,9 +165,15 @@ class AmdMachine(Machine):
             return super().mma(instruction, a, b, c)
         return matrix_units.multiply_add(instruction, a, b, c)
 
+    def scaled_mma(self, instruction: ScaledInstruction, a: Scaled, b: Scaled, c: Value) -> Value:
+        if not self.chip.has_scaled_mfma:
+            return super().scaled_mma(instruction, a, b, c)
+        return matrix_units.scaled_multiply_add(a, b, c)
+
 
 def _round_to_bf16(value: Value) -> Value:
-    emit, narrow = value.k.ir, _BFloatType() if value.width == 1 else ir.VectorType(_BFloatType(), value.width)
+    emit, element = value.k.ir, matrix_units.BFLOAT
+    narrow = element if value.width == 1 else ir.VectorType(element, value.width)
     return Value(value.k, emit.bitcast(emit.fptrunc(value.ir, narrow), llvm_type(bf16, value.width)), bf16, value.width)
 
 

@@ -8,6 +8,7 @@ from tilewright.targets.amd.chips import AmdGpu
 from tilewright.targets.amd.entry import with_kernel
 from tilewright.targets.amd.linker import link
 from tilewright.targets.amd.machine import AmdMachine
+from tilewright.targets.amd.main_loop import MainLoop
 from tilewright.targets.launch import KernelSpec
 from tilewright.targets.llvm import Backend
 from tilewright.targets.target import CompiledTarget
@@ -32,8 +33,11 @@ class AmdTarget(CompiledTarget):
         return link(self.backend.object_code(with_kernel(program)))
 
     def assembly(self, kernel: KernelSpec) -> str:
-        """Its last line says what the kernel takes up, as the metadata above it does at length."""
-        text = self.backend.assembly(with_kernel(kernel.generate(self.machine)))
+        """It ends with what the main loop is made of, and with what the kernel takes up."""
+        text = self.backend.assembly(with_kernel(kernel.generate(self.machine)), commented=True)
         counts = dict(re.findall(r"\.(\w+):\s+(\d+)$", text, re.MULTILINE))
         usage = ", ".join(f"{counts[key]} {what}" for key, what in _USAGE.items())
-        return f"{text}; {kernel.name} on {self.chip.name}, {kernel.threads} work-items: {usage}\n"
+        lines = loop.report() if (loop := MainLoop.of(text)) else []
+        lines += [f"occupancy: {waves} waves on a SIMD" for waves in re.findall(r"; Occupancy: (\d+)", text)]
+        lines.append(f"{kernel.name} on {self.chip.name}, {kernel.threads} work-items: {usage}")
+        return text + "".join(f"; {line}\n" for line in lines)

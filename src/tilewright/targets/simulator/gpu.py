@@ -7,8 +7,9 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from tilewright.arrays.dtypes import DType, tf32
-from tilewright.builder import LaneLayout
+from tilewright.arrays.dtypes import DType, as_dtype, e8m0, tf32
+from tilewright.builder import LaneLayout, MatrixInstruction
+from tilewright.builder.fragments import MX_BLOCK
 from tilewright.integers import round_up
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Launch
@@ -250,6 +251,11 @@ class SimulatedGpu:
         blocks = blocks.swapaxes(2, 3) if transpose else blocks
         return blocks.reshape(-1, count, 32, 2).swapaxes(1, 2).reshape(-1, 2 * count)
 
+    def load_transposed(self, run: Array) -> Array:
+        self._together(self._chip.wave_size, "a transposing load")
+        blocks = self._read(self._items[self.active], run, 8, 8).view(np.uint16).reshape(-1, 4, 16)
+        return blocks.swapaxes(1, 2).reshape(-1, 4)
+
     def exchange(self, dtype: str, flip: int, value: Array) -> Array:
         self._together(self._chip.wave_size, "an exchange between lanes")
         return self._of(self._items ^ flip, value)
@@ -278,6 +284,24 @@ class SimulatedGpu:
         if self._chip.flushes_subnormals and instruction.operands[0].bits == 16:
             smallest = 2.0 ** (1 - instruction.operands[0].exponent_bias)
             left, right = (np.where(abs(each) < smallest, 0, each) for each in (left, right))
+        return self._add_product(instruction, left, right, c)
+
+    def scaled_mma(self, of_a: str, of_b: str, a: Array, a_scale: Array, b: Array, b_scale: Array, c: Array) -> Array:
+        instruction = self._chip.scaled_instruction_for(as_dtype(of_a, "A"), as_dtype(of_b, "B"))
+        assert instruction is not None
+        self._together(self._chip.wave_size, instruction.name)
+        by_block = instruction.scales.in_blocks(1, MX_BLOCK)
+        left, right = (
+            self._gather(layout, numbers_in(codes, dtype), name)
+            * self._gather(by_block, numbers_in(scale, e8m0), name).repeat(MX_BLOCK, 2)
+            for name, layout, dtype, codes, scale in (
+                ("A", instruction.a, instruction.operands[0], a, a_scale),
+                ("B", instruction.b.transposed, instruction.operands[1], b, b_scale),
+            )
+        )
+        return self._add_product(instruction, left, right.mT, c)
+
+    def _add_product(self, instruction: MatrixInstruction, left: Array, right: Array, c: Array) -> Array:
         addend = self._gather(instruction.c, numbers_in(c, instruction.accumulator), "C")
         sums = np.einsum("wmk,wkn->wmn", left, right) + addend
         rows, columns = lane_indices(instruction.c)

@@ -7,9 +7,11 @@ from urllib.parse import quote
 
 from llvmlite import ir
 
-from tilewright.arrays.dtypes import i32, i64
+from tilewright.arrays.dtypes import e2m1x2, i32, i64
 from tilewright.builder import Builder, Machine, MatrixInstruction, Pointer, Space, Value
-from tilewright.builder.machine import Coordinate
+from tilewright.builder.conversions import unpack
+from tilewright.builder.fragments import VECTOR_BYTES, ScaledInstruction
+from tilewright.builder.machine import Buffer, Coordinate, Scaled
 from tilewright.builder.values import llvm_type
 from tilewright.targets.chips import Gpu
 
@@ -37,6 +39,7 @@ class SimulatedMachine(Machine):
     def __init__(self, chip: Gpu) -> None:
         self.name, self.chip, self.wave_size, self.shared_bytes = (chip.name, chip, chip.wave_size, chip.shared_bytes)
         self.has_async_copy, self.has_block_loads = chip.async_copy, chip.block_loads
+        self.has_direct_loads = chip.direct_loads
         self.max_cluster, self.pair_types, self.has_early_starts = chip.max_cluster, chip.pair_types, chip.hopper
 
     def declare(self, module: ir.Module, name: str) -> ir.Function:
@@ -89,12 +92,43 @@ class SimulatedMachine(Machine):
             return super().mma(instruction, a, b, c)
         return c.like(call(c.k, c.ir.type, "mma", instruction.name, operands=(a, b, c)))
 
+    def scaled_mma(self, instruction: ScaledInstruction, a: Scaled, b: Scaled, c: Value) -> Value:
+        def one_to_a_byte(codes: Value) -> Value:
+            is_second = c.k.constant([0, 1] * codes.width, i32)
+            return unpack(codes.repeat(2), is_second) if codes.dtype is e2m1x2 else codes
+
+        if instruction != self.chip.scaled_instruction_for(*instruction.operands):
+            return super().scaled_mma(instruction, a, b, c)
+        operands = one_to_a_byte(a[0]), a[1], one_to_a_byte(b[0]), b[1], c
+        return c.like(call(c.k, c.ir.type, "scaled_mma", *instruction.operands, operands=operands))
+
+    def load_to_shared(self, target: Pointer, buffer: Buffer, offset: Value, where: Value) -> None:
+        if not self.has_direct_loads:
+            super().load_to_shared(target, buffer, offset, where)
+        mine = target + target.k.lane * (VECTOR_BYTES // target.dtype.size)
+        call(
+            target.k,
+            VOID,
+            "copy_async",
+            VECTOR_BYTES,
+            operands=(mine, buffer.origin + offset, where & (offset < buffer.size)),
+        )
+
+    def await_direct_loads(self, k: Builder) -> None:
+        self.commit_copies(k)
+        self.await_copies(k, in_flight=0)
+
     def load_blocks(self, row: Pointer, count: int, transpose: bool) -> Value:
         if not self.has_block_loads:
             return super().load_blocks(row, count, transpose)
         result = llvm_type(row.dtype, 2 * count)
         loaded = call(row.k, result, "load_blocks", count, int(transpose), operands=(row,))
         return Value(row.k, loaded, row.dtype, 2 * count)
+
+    def load_transposed(self, run: Pointer) -> Value:
+        if not self.has_direct_loads:
+            return super().load_transposed(run)
+        return Value(run.k, call(run.k, llvm_type(run.dtype, 4), "load_transposed", operands=(run,)), run.dtype, 4)
 
     def copy_async(self, target: Pointer, source: Pointer, size: int, where: Value) -> None:
         if not self.has_async_copy or size not in (4, 8, 16):
