@@ -62,7 +62,7 @@ def test_the_largest_tiles_use_the_matrix_unit_and_wide_loads_and_no_scratch(tur
         plan = largest(chip, dtype, LAYOUTS[(turn + number) % 4], 4096, options)
         text, instruction = plan.assembly(), plan.schedule.launches[0].kernel.facts[1].atom.instruction
         assert instruction.name in text if instruction.on_matrix_unit else not re.search("v_mfma|v_wmma", text)
-        assert re.search(r"global_load_(dwordx4|b128)", text)
+        assert re.search(r"(global|buffer)_load_(dwordx4|b128)", text)
         assert text.endswith(NO_SCRATCH)
         assert not re.search(r"s_swappc|flat_load|hidden_", text)
 
@@ -177,6 +177,7 @@ def test_asm_prints_what_a_kernel_takes_up():
         app, ["asm", "--target", "GFX1151", "--dtype", "f16", "-m", "32", "-n", "32", "-k", "32"]
     )
     assert "v_wmma_f32_16x16x16_f16" in shown.stdout
+    assert re.search(r"; main loop: \d+ matrix instructions.*\n.*\n; waits: .*\n; occupancy: \d+ waves", shown.stdout)
     assert re.search(r"on gfx1151, .*: \d+ vector registers, \d+ scalar registers, \d+ bytes of LDS", shown.stdout)
 
 

@@ -19,6 +19,7 @@ from support import factors, i8, launch, plan_for, small_integers, widened
 
 FAMILIES = {"gfx908": "cdna1", "gfx90a": "cdna2", "gfx942": "cdna3", "gfx950": "cdna3"}
 FAMILIES |= {"gfx1100": "rdna3", "gfx1201": "rdna4"}
+NEW_IN_GFX950 = ("v_mfma_f32_16x16x32_f16", "v_mfma_f32_16x16x32_bf16", "v_mfma_i32_16x16x64_i8")
 
 
 @pytest.mark.parametrize("chip", AMD_CHIPS.values(), ids=AMD_CHIPS)
@@ -26,6 +27,8 @@ def test_lane_layouts_are_those_of_amds_calculator(test_data, chip):
     with open(test_data / "amd_lane_layouts.csv") as file:
         rows = [row for row in csv.DictReader(file) if row["family"] == FAMILIES.get(chip.name)]
     for instruction in chip.instructions:
+        if instruction.name in NEW_IN_GFX950:  # the emulator, and tables of Composable Kernel, check those
+            continue
         theirs = {
             (row["matrix"], int(row["lane"])): row["elements"] for row in rows if row["instruction"] == instruction.name
         }
@@ -68,7 +71,9 @@ def test_llvm_emits_the_instructions_whose_layouts_we_hold(name):
         ("gfx942", "e4m3fnuz", "default", "v_mfma_f32_16x16x32_fp8_fp8"),
         ("gfx942", "e4m3", "default", "v_mfma_f32_16x16x16_f16"),
         ("gfx950", "e4m3", "default", "v_mfma_f32_16x16x32_fp8_fp8"),
-        ("gfx950", "e4m3fnuz", "default", "v_mfma_f32_16x16x16_f16"),
+        ("gfx950", "e4m3fnuz", "default", "v_mfma_f32_16x16x32_f16"),
+        ("gfx950", "i8", "default", "v_mfma_i32_16x16x64_i8"),
+        ("gfx950", "f32", "bf16", "v_mfma_f32_16x16x16_bf16"),  # the shortest steps hold only 16 of f32
         ("gfx1100", "f32", "default", "fma_f32"),
         ("gfx1201", "e4m3", "default", "v_wmma_f32_16x16x16_fp8_fp8"),
         ("gfx1250", "f16", "default", "fma_f32"),
@@ -78,6 +83,12 @@ def test_llvm_emits_the_instructions_whose_layouts_we_hold(name):
 def test_each_type_takes_what_its_chip_has(chip, dtype, math, instruction):
     (launch,) = plan_for(chip, 512, 512, 512, dtype, math=math).schedule.launches
     assert launch.kernel.facts[1].atom.instruction.name.startswith(instruction)
+
+
+@pytest.mark.parametrize(("dtype", "formats"), [("e4m3", ""), ("e3m2", " cbsz:3 blgp:3"), ("e2m1", " cbsz:4 blgp:4")])
+def test_large_products_of_small_floats_take_gfx950s_scaled_instruction(dtype, formats):
+    text = plan_for("gfx950", 4096, 4096, 4096, dtype, "NT").assembly()
+    assert set(re.findall(r"\t(v_mfma\w+).*\](.*)", text)) == {("v_mfma_scale_f32_16x16x128_f8f6f4", formats)}
 
 
 @pytest.mark.parametrize("name", ["gfx908", "gfx90a", "gfx950", "gfx1201"])

@@ -22,7 +22,7 @@ Scaled = tuple[Value, Value]  # a lane's codes as they are stored, and an e8m0 s
 BUFFER_BYTES = 2**31  # a buffer has fewer
 
 
-class Buffer(NamedTuple):
+class BufferRange(NamedTuple):
     """A stretch of global memory, the same for a whole wave."""
 
     origin: Pointer
@@ -119,11 +119,11 @@ class Machine(ABC):
         """Like `load_vector`, for what no one reads again, and the caches need not keep."""
         return self.load_vector(place, where)
 
-    def load_from_buffer(self, buffer: Buffer, offset: Value, where: Value, words: int) -> Value:
+    def load_from_buffer(self, buffer: BufferRange, offset: Value, where: Value, words: int) -> Value:
         """So many aligned words; or zeros where the condition fails, and past the buffer's end."""
         return (buffer.origin + offset).cast(u32).load(words, align=4 * words, where=where & (offset < buffer.size))
 
-    def load_to_shared(self, target: Pointer, buffer: Buffer, offset: Value, where: Value) -> None:
+    def load_to_shared(self, target: Pointer, buffer: BufferRange, offset: Value, where: Value) -> None:
         """The same for 16 bytes, into shared memory. The wave's pieces lie in a row from `target` on."""
         self.refuse("direct loads into shared memory")
 

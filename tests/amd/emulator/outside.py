@@ -24,6 +24,7 @@ class Tinygrad:
     def __init__(self, archive, folder):
         with tarfile.open(archive) as packed:
             packed.extractall(folder, filter="data")
+        _mend_high_registers(folder / "test/mockgpu/amd/emu.py")
         sys.path.insert(0, str(folder))
         self._emu = emu = import_module("test.mockgpu.amd.emu")
         sys.path.append(sys.path.pop(0))  # it imports more later, but must not go on hiding Python's own `test`
@@ -48,6 +49,14 @@ class Tinygrad:
         """A native function, and which of a wave's buffers it takes. It reads its operands from the code itself."""
         program, function = self._emu._get_runner(instruction.to_bytes(), architecture)
         return function, program.arg.globals
+
+
+def _mend_high_registers(path):
+    """On RDNA, a 16-bit instruction's v128 is the high half of v0. The emulator takes it for that on CDNA too."""
+    tests = r"(?<=== 16)(?= and \(v\w+_reg >= |:  # src0 >= 384|:\n +vsrc1_hi)"
+    source, count = re.subn(tests, " and ctx.wave_size == 32", path.read_text())
+    assert count == 4
+    path.write_text(source)
 
 
 def _compiled(device, program):

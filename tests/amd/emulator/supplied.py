@@ -58,8 +58,6 @@ def replacement(name, instruction, chip, layouts):
         return partial(_read_lanes, instruction)
     if name == "ds_read_b64_tr_b16":
         return partial(_read_transposed, instruction)
-    if (found := re.fullmatch(r"ds_read2(st64)?_b(32|64)", name)) and _overwrites_address(instruction):
-        return partial(_read_two, instruction, 64 if found[1] else 1, int(found[2]) // 32)  # it reads that again
     if found := re.fullmatch(r"ds_load_(u8|i8|u16)_d16(_hi)?", name):  # it loses the register's other half
         dtype = {"u8": np.uint8, "i8": np.int8, "u16": np.uint16}[found[1]]
         return partial(_load_half, instruction, dtype, bool(found[2]))
@@ -113,16 +111,6 @@ def _read_lanes(instruction, wave):
 def _permute(wave, target, source, lanes):
     """A masked lane gives zero."""
     np.copyto(wave.rows(target)[0], (wave.rows(source)[0] * wave.active)[lanes], where=wave.active)
-
-
-def _overwrites_address(instruction):
-    return not instruction.acc and 0 <= instruction.addr.offset - instruction.vdst.offset < instruction.vdst.sz
-
-
-def _read_two(instruction, stride, words, wave):
-    starts = np.array([instruction.offset0, instruction.offset1])[:, None] * stride * words + np.arange(words)
-    places = wave.rows(instruction.addr)[0][wave.active] // 4 + starts.reshape(-1, 1)
-    wave.rows(instruction.vdst, 2 * words)[:, wave.active] = wave.lds.view(np.uint32)[places]
 
 
 def _read_transposed(instruction, wave):

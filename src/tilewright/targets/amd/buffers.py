@@ -7,7 +7,7 @@ from llvmlite import ir
 from tilewright.arrays.dtypes import u32, u64
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.builder.fragments import VECTOR_BYTES
-from tilewright.builder.machine import BUFFER_BYTES, Buffer, StepWork
+from tilewright.builder.machine import BUFFER_BYTES, BufferRange, StepWork
 from tilewright.builder.values import llvm_type
 
 _WORD, _LDS, _RESOURCE = ir.IntType(32), ir.PointerType(addrspace=3), ir.PointerType(addrspace=8)
@@ -27,7 +27,7 @@ class _Kind(IntFlag):
     LDS_WRITE = 0x200
 
 
-def _address(buffer: Buffer, offset: Value, where: Value) -> list[ir.Value]:
+def _address(buffer: BufferRange, offset: Value, where: Value) -> list[ir.Value]:
     """A descriptor, and a lane's offset in bytes. A lane that must not read gets one past the end, and so zeros."""
     k, (origin, size) = offset.k, buffer
     # A descriptor lies in scalar registers. Unless LLVM sees that all lanes agree, it loops over them.
@@ -38,7 +38,7 @@ def _address(buffer: Buffer, offset: Value, where: Value) -> list[ir.Value]:
     return [descriptor, k.select(where, offset.bitcast(u32) * origin.dtype.size, BUFFER_BYTES).ir]
 
 
-def load(buffer: Buffer, offset: Value, where: Value, words: int) -> Value:
+def load(buffer: BufferRange, offset: Value, where: Value, words: int) -> Value:
     k, name = offset.k, f"llvm.amdgcn.raw.ptr.buffer.load.{f'v{words}' * (words > 1)}i32"
     loaded = k.call(name, llvm_type(u32, words), [*_address(buffer, offset, where), _WORD(0), _WORD(0)])
     # One counter serves all loads. Only if they keep their order can a wait for the oldest leave the others in flight.
@@ -47,7 +47,7 @@ def load(buffer: Buffer, offset: Value, where: Value, words: int) -> Value:
     return Value(k, loaded, u32, words)
 
 
-def load_to_lds(target: Pointer, buffer: Buffer, offset: Value, where: Value) -> None:
+def load_to_lds(target: Pointer, buffer: BufferRange, offset: Value, where: Value) -> None:
     descriptor, lane = _address(buffer, offset, where)
     target.k.call(_LOAD_TO_LDS, ir.VoidType(), [descriptor, target.ir, _WORD(VECTOR_BYTES), lane, *[_WORD(0)] * 3])
 

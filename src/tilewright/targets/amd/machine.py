@@ -7,7 +7,7 @@ from llvmlite import ir
 from tilewright.arrays.dtypes import DType, bf16, boolean, f16, f32, i32, u32, u64
 from tilewright.builder import Builder, Machine, MatrixInstruction, Pointer, Space, Value
 from tilewright.builder.fragments import ScaledInstruction
-from tilewright.builder.machine import Buffer, Coordinate, PairOperation, Scaled, StepWork, narrow_half, widen_half
+from tilewright.builder.machine import BufferRange, Coordinate, PairOperation, Scaled, StepWork, narrow_half, widen_half
 from tilewright.builder.values import llvm_type
 from tilewright.integers import ceil_div, next_power_of_two
 from tilewright.targets.amd import buffers, entry, matrix_units
@@ -117,10 +117,10 @@ class AmdMachine(Machine):
         words = [each.like(k.ir.call(nothing, [each.ir])) for each in value.parts.bitcast(u32)]
         return k.vector(words).bitcast(value.dtype)
 
-    def load_from_buffer(self, buffer: Buffer, offset: Value, where: Value, words: int) -> Value:
+    def load_from_buffer(self, buffer: BufferRange, offset: Value, where: Value, words: int) -> Value:
         return (buffers.load if self.chip.buffer_loads else super().load_from_buffer)(buffer, offset, where, words)
 
-    def load_to_shared(self, target: Pointer, buffer: Buffer, offset: Value, where: Value) -> None:
+    def load_to_shared(self, target: Pointer, buffer: BufferRange, offset: Value, where: Value) -> None:
         (buffers.load_to_lds if self.has_direct_loads else super().load_to_shared)(target, buffer, offset, where)
 
     def await_direct_loads(self, k: Builder) -> None:

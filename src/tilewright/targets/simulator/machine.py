@@ -11,7 +11,7 @@ from tilewright.arrays.dtypes import e2m1x2, i32, i64
 from tilewright.builder import Builder, Machine, MatrixInstruction, Pointer, Space, Value
 from tilewright.builder.conversions import unpack
 from tilewright.builder.fragments import VECTOR_BYTES, ScaledInstruction
-from tilewright.builder.machine import Buffer, Coordinate, Scaled
+from tilewright.builder.machine import BufferRange, Coordinate, Scaled
 from tilewright.builder.values import llvm_type
 from tilewright.targets.chips import Gpu
 
@@ -102,7 +102,7 @@ class SimulatedMachine(Machine):
         operands = one_to_a_byte(a[0]), a[1], one_to_a_byte(b[0]), b[1], c
         return c.like(call(c.k, c.ir.type, "scaled_mma", *instruction.operands, operands=operands))
 
-    def load_to_shared(self, target: Pointer, buffer: Buffer, offset: Value, where: Value) -> None:
+    def load_to_shared(self, target: Pointer, buffer: BufferRange, offset: Value, where: Value) -> None:
         if not self.has_direct_loads:
             super().load_to_shared(target, buffer, offset, where)
         mine = target + target.k.lane * (VECTOR_BYTES // target.dtype.size)

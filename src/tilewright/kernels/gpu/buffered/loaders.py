@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from tilewright.arrays.dtypes import i32, u32
 from tilewright.builder import Pointer, Value
 from tilewright.builder.fragments import VECTOR_BYTES
-from tilewright.builder.machine import Buffer
+from tilewright.builder.machine import BufferRange
 from tilewright.builder.shared_matrix import SharedMatrix, swizzled
 from tilewright.kernels.gpu.buffered.panels import PANEL, Panels, line_of
 from tilewright.kernels.gpu.pipeline import Loader, OperandTile
@@ -35,14 +35,14 @@ class BufferLoader(Loader, ABC):
 
     def _address(
         self, whole: Tensor, depth: Value, depth_left: Value, line: Value, position: Value
-    ) -> tuple[Buffer, Value, Value]:
+    ) -> tuple[BufferRange, Value, Value]:
         """The arguments of a load."""
         k, tile, source = self._k, self._tile, whole.starting_at(0, depth).elements
         left = self._outer_left >> tile.access.block[0] - 1, depth_left >> tile.access.block[1] - 1
         source, left = (source, left) if self._is_along_k else (source.transposed, left[::-1])
         stride = source.row_stride.to(i32) if isinstance(source.row_stride, Value) else source.row_stride
         size = k.select(left[0] > 0, k.minimum(left[0], tile.outer if self._is_along_k else tile.depth) * stride, 0)
-        return Buffer(source.origin, size), line * stride + position, position < left[1]
+        return BufferRange(source.origin, size), line * stride + position, position < left[1]
 
     def _piece(self, first: int) -> tuple[Value, Value]:
         """A stage is written in the order of its addresses, free of bank conflicts, so the reading swizzles."""
