@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("small_tiles")
 
 FIXTURES = Path(__file__).with_name("checkpoints")
 NAMES = sorted(each.name for each in FIXTURES.iterdir())
-# By the type that the makers computed in. One k that is dropped from one layer is an error of 5e-2.
+# By the type that the makers computed in. One k that is dropped from one layer is an error of 8e-2 or more.
 TOLERANCES = {"ct_fp4": 2e-2, "awq": 3e-3, "gptq_v1": 3e-3, "gptq_v2": 3e-3, "gptq_experts": 3e-3}
 FIRST = "model.layers.0.self_attn.q_proj"
 
@@ -101,7 +101,8 @@ SAVED = [
 
 
 def quantized(family, scheme, skip):
-    sizes = {"hidden_size": 128, "intermediate_size": 128} if (family, scheme) == ("Mixtral", "fp8") else {}
+    side = 128 if family == "Mixtral" else 192  # whole blocks of fp8, or short ones after those
+    sizes = {"hidden_size": side, "intermediate_size": side} if scheme == "fp8" else {}
     return tw.torch.quantize(tiny_model(family, **sizes), scheme, skip=skip)
 
 
@@ -256,6 +257,8 @@ def test_a_missing_expert_a_wrong_size_and_a_second_scheme_are_refused(tmp_path)
     last = dict.fromkeys(key for key in load_file(FIXTURES / "modelopt/model.safetensors") if ".experts.1." in key)
     with pytest.raises(ValueError, match=r"has shape \(1, .*but the config asks for \(2, "):
         load(altered("modelopt", tmp_path, last))
+    with pytest.raises(ValueError, match=r"that other experts have: .*experts\.1\.w3\.weight"):
+        load(altered("modelopt", tmp_path / "up", {key: None for key in last if ".w3." in key}))
     with pytest.raises(ValueError, match=r"has shape \(64, 64\) in the checkpoint"):
         load(FIXTURES / "awq", intermediate_size=128)
     with pytest.raises(ValueError, match="already quantised"):

@@ -70,7 +70,7 @@ def _scheme(config: Config, layer: str, kind: str, shape: tuple[int, ...], scale
             targets = group.get("targets", ())
             is_named = any(re.match(x[3:], layer) if x.startswith("re:") else x == layer for x in targets)
             is_whole = all(size % side == 0 for size, side in zip(shape, block, strict=True))
-            found.append(((is_named, is_whole, "Linear" in targets), scheme, block))
+            found.append(((is_named, "Linear" in targets, is_whole), scheme, block))
     if not found:
         raise ValueError(f"none of the config_groups gives {kind} codes of shape {shape} scales of {(*scale.shape,)}")
     return max(found, key=lambda each: each[0])[1:]

@@ -1,6 +1,7 @@
 """What `from_pretrained` does. transformers builds the model and renames its weights, which we read for it."""
 
 import os
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -69,6 +70,8 @@ def load(name: str, scheme: Scheme | None, skip: str | Iterable[str] | None, opt
     except RuntimeError:
         if loading.errors:
             raise loading.errors[0] from None
+        if lacking := _absent_experts(state):
+            raise ValueError(f"{name} lacks weights that other experts have: {first_few(lacking)}") from None
         raise
     if lacking := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise ValueError(f"{name} lacks weights that {kind.__name__} needs: {first_few(lacking)}")
@@ -148,6 +151,13 @@ def _sizes_as_stored(state: Mapping[str, Any], key_mapping: Any, model: nn.Modul
             name, _ = rename_source_key(key, *steps, model.base_model_prefix, blanks)
             sizes[name if name in blanks else key] += sum(each.nbytes for each in weight.tensors.values())
     return {name: size / blanks[name].numel() for name, size in sizes.items() if name in blanks}
+
+
+def _absent_experts(keys: Iterable[str]) -> list[str]:
+    """transformers says only that it could not stack them."""
+    found = [match.groups() for key in keys if (match := re.fullmatch(r"(.*experts)\.(\d+)\.(.*weight)", key))]
+    experts, parts = {(layer, number) for layer, number, _ in found}, {part for *_, part in found}
+    return sorted(".".join(each) for each in {(*expert, part) for expert in experts for part in parts} - {*found})
 
 
 def _check_biases(model: nn.Module, state: Mapping[str, Any], unexpected: Iterable[str]) -> None:

@@ -52,7 +52,7 @@ class Loading(ConversionOps):  # type: ignore[misc]
         module = model.get_submodule(path)
         blank, is_stored = getattr(module, name), isinstance(value, InTransit)
         if is_stored and is_conv1d(module):  # which the formats store as they do a Linear
-            value.source = weight = replace(value.source, is_transposed=True)
+            value.source = replace(value.source, is_transposed=True)
         if (shape := value.source.shape if is_stored else tuple(value.shape)) != tuple(blank.shape):
             raise ValueError(f"{key} has shape {shape} in the checkpoint, but the config asks for {tuple(blank.shape)}")
         if is_stored and name in weight_names(module) and not _is_tied(model, key):
@@ -141,19 +141,14 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         model._weight_conversions = []
         return tensors, {}
 
-    def _dequantize(self, model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
+    def dequantize(self, model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
+        """By default into the type that the model now has, which need not be its config's."""
         for module in list(model.modules()):
             if isinstance(module, QuantizedLayer):
                 thaw(module)
-            if isinstance(module, PreTrainedModel) and module is not model:
+            if isinstance(module, PreTrainedModel):
                 self.remove_quantization_config(module)
         return model if dtype is None else model.to(dtype)
-
-    def dequantize(self, model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
-        """Into the type that the model now has, which need not be its config's."""
-        self._dequantize(model, dtype)
-        self.remove_quantization_config(model)
-        return model
 
 
 def with_separate_experts(conversions: list[Any], model: nn.Module) -> list[Any]:

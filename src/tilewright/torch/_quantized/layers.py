@@ -110,13 +110,13 @@ def freeze(module: nn.Module, name: str, frozen: FrozenWeight) -> None:
         _set_class(module, _quantized_class(module.__class__))
 
 
-def thaw(module: QuantizedLayer, dtype: torch.dtype | None = None) -> None:
+def thaw(module: QuantizedLayer) -> None:
     """Make it the plain layer that it was, with the quantised weights' values."""
     _set_class(module, module.plain_class)
     for name, frozen in list(module.named_children()):
         if isinstance(frozen, FrozenWeight):
             delattr(module, name)
-            module.register_parameter(name.removeprefix(PREFIX), nn.Parameter(frozen.values(dtype or frozen.dtype)))
+            module.register_parameter(name.removeprefix(PREFIX), nn.Parameter(frozen.values(frozen.dtype)))
 
 
 def blank_layer(plain_class: type) -> QuantizedLayer:
