@@ -58,7 +58,9 @@ def single_gemm(k: Builder, form: Form, chip: Cpu) -> None:
     _multiply(form, chip, zero, (zero, k.argument("m")), (zero, k.argument("n")), is_far=False)
 
 
-def _multiply(form: Form, chip: Cpu, number: Value, rows: tuple[Value, Value], across: tuple[Value, Value], *, is_far: bool) -> None:
+def _multiply(
+    form: Form, chip: Cpu, number: Value, rows: tuple[Value, Value], across: tuple[Value, Value], *, is_far: bool
+) -> None:
     """A strip of b stays in the first-level cache while the rows of a pass over it."""
     k, (top, bottom), (left, right) = number.k, rows, across
     arithmetic, operands = Arithmetic.widening(form, chip), Operands(k, form).product(number)
