@@ -4,20 +4,30 @@ import os
 from dataclasses import replace
 
 import pytest
+from llvmlite import ir
 
 from tilewright.builder.fragments import LaneLayout, down
 from tilewright.cli.self_test.checks import NotHereError, WrongResultError, checks_for
 from tilewright.cli.self_test.site import Site
 from tilewright.targets import assembling_target, running_target
+from tilewright.targets.amd import buffers
 from tilewright.targets.amd import target as amd_target
 from tilewright.targets.amd.chips import AMD_CHIPS
+from tilewright.targets.amd.machine import AmdMachine
 from tilewright.targets.driver import DriverError
 
 from amd.emulator.gpu import FaultError
 
 CHIPS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
 SMALL = "Skinny: bf16"
-CHECKS = [("gfx942", SMALL)]  # a sample, since the emulator takes a second to compile 20 kinds of instruction
+CHECKS = [  # a sample, since the emulator takes a second to compile 20 kinds of instruction, and five for a WMMA
+    ("gfx90a", "Groups: of rows, in f32"),
+    ("gfx942", SMALL),
+    ("gfx942", "Weights: int4, prepacked, by 3 rows of bf16"),
+    ("gfx950", "Scaled products: MX, e2m3 by e4m3"),
+    ("gfx1100", "Element-wise: f32, with a transposed operand"),
+    ("gfx1201", "Types: e4m3, TT"),
+]
 if os.environ.get("TILEWRIGHT_TEST_ALL"):
     CHECKS = [(chip, str(check)) for chip in CHIPS for check in checks_for(assembling_target(chip))]
 
@@ -59,6 +69,15 @@ def test_a_wrong_argument_offset_fails_there_but_not_in_the_simulator(emulate, p
     assert isinstance(runtime.faults.pop(), FaultError)
     runtime.emulator = None
     run(SMALL)
+
+
+def test_a_missing_wait_for_loads_into_lds_fails(emulate, planted):
+    planted.setattr(buffers, "await_loads", lambda k: None)
+    planted.setattr(AmdMachine, "barrier", lambda self, k: k.call("llvm.amdgcn.s.barrier", ir.VoidType(), []))
+    runtime = emulate("gfx950")
+    with pytest.raises(DriverError):
+        run("Tiles: tiled_64x64x64B_w2x2x1")
+    assert "without having waited" in str(runtime.faults.pop())
 
 
 def test_a_wrong_lane_layout_fails_there_but_not_in_the_simulator(emulate, planted):

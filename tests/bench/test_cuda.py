@@ -69,8 +69,9 @@ def test_sets_fill_the_rotation_and_are_apart_and_aligned(fake):
         assert all(offset % 512 == 0 for offset in offsets)
 
 
-def test_tiny_problems_get_a_bounded_number_of_sets():
-    assert cuda.CudaRig.set_count(None, 1536) == cuda.MAX_SETS
+def test_tiny_problems_get_a_bounded_number_of_sets(fake, monkeypatch):
+    monkeypatch.setattr(cuda, "ROTATION_BYTES", 200_000_000)
+    assert cuda.CudaRig().set_count(1536) == cuda.MAX_SETS
 
 
 def test_graphs_hold_equally_many_calls_and_last_a_millisecond(fake):

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tilewright.arrays.dtypes import i8
-from tilewright.arrays.libraries import CuPy, NumPy, Torch, library_of
+from tilewright.arrays.libraries import CuPy, NumPy, Torch, gpu_kind, library_of
 from tilewright.bench import memory
 from tilewright.bench.cpu import CpuRig
 from tilewright.bench.cuda import CudaRig
+from tilewright.bench.hip import HipRig
 from tilewright.bench.rig import Rig
 
 _MARGIN = 4096  # bytes on either side of an array, in which stray writes show
@@ -45,13 +46,14 @@ def arena_for(array: Any, *, graphs: bool) -> Iterator[Arena]:
     try:
         import torch
     except ImportError as error:
-        raise ValueError("timing on a GPU needs a CUDA build of torch: install one") from error
+        raise ValueError("timing on a GPU needs a CUDA or ROCm build of torch: install one") from error
     if isinstance(library, Torch) and not array.is_cuda:
         yield Arena(CpuRig(), memory.from_tensor, memory.as_tensor)
         return
     number = array.device.id if isinstance(library, CuPy) else array.device.index
-    with torch.cuda.device(number):
-        rig = CudaRig(f"cuda:{number}", forbid_tf32=False, graphs=graphs)  # the kernel under test may want tf32
+    kind = gpu_kind(torch)
+    with torch.cuda.device(number):  # tf32 stays allowed, since the kernel under test may want it
+        rig = (HipRig if kind == "hip" else CudaRig)(f"{kind}:{number}", forbid_tf32=False, graphs=graphs)
         if isinstance(library, CuPy):
             yield Arena(rig, torch.from_dlpack, sys.modules["cupy"].from_dlpack)
         else:

@@ -2,15 +2,18 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from math import ceil
 from typing import Any
 
 from tilewright.arrays.dtypes import DType
+from tilewright.arrays.view import Device
 from tilewright.bench.case import Case
 from tilewright.bench.operands import Call, Contender, OperandSet
 from tilewright.bench.rig import Rig
-from tilewright.bench.sensors import Conditions, nvidia_sensor
+from tilewright.bench.sensors import Conditions, Sensor, nvidia_sensor
 from tilewright.bench.timing import Timer
 from tilewright.integers import ceil_div
 from tilewright.targets import running_target
@@ -22,38 +25,52 @@ READING_SECONDS = 0.01  # between looks at the sensors
 _EAGER = "Times include the host's cost of a call. With torch tensors, graphs=True leaves it out."
 
 
-def _torch_with_cuda() -> Any:
-    try:
-        import torch
-    except ImportError:
-        found = "torch is not installed"
-    else:
-        if torch.version.cuda and torch.cuda.is_available():
-            return torch
-        found = f"torch {torch.__version__} cannot use the GPU"
-    raise ValueError(
-        f"timing on a GPU needs a CUDA build of torch, and {found}: install one (pip install "
-        "--force-reinstall torch --index-url https://download.pytorch.org/whl/cu130), or pass --target cpu"
-    )
+def torch_name(device: Device) -> str:
+    return str(device).replace("hip", "cuda")
 
 
 class CudaRig(Rig):
     alignment = 512
+    build, torch_index = "CUDA", "https://download.pytorch.org/whl/cu130"
 
     def __init__(self, name: str = "cuda", *, forbid_tf32: bool = True, graphs: bool = True) -> None:
+        with suppress(ImportError):  # first, since it may bring a HIP runtime of its own
+            import_module("torch")
         self.target, self.graphs = running_target(name), graphs
-        self._torch = torch = _torch_with_cuda()
-        self._device = str(self.target.device)
+        self._torch = torch = self._torch_for_the_gpu()
+        self._device = torch_name(self.target.device)
         torch.cuda.set_device(self._device)
         if forbid_tf32:
             torch.set_float32_matmul_precision("highest")
         self._generator = torch.Generator(self._device).manual_seed(0)
         self._capturing = torch.cuda.Stream()  # the default stream cannot be captured
-        self._sensor = nvidia_sensor(lambda: torch.cuda.get_device_properties(self._device).uuid)
+        self._sensor = self.open_sensor()
+
+    @staticmethod
+    def version_in(torch: Any) -> str | None:
+        """Of the toolkit for this kind of GPU, if torch was built with it."""
+        return torch.version.cuda or None
+
+    def _torch_for_the_gpu(self) -> Any:
+        try:
+            import torch
+        except ImportError:
+            found = "torch is not installed"
+        else:
+            if self.version_in(torch) and torch.cuda.is_available():
+                return torch
+            found = f"torch {torch.__version__} cannot use the GPU"
+        raise ValueError(
+            f"timing on a GPU needs a {self.build} build of torch, and {found}: install one (pip install "
+            f"--force-reinstall torch --index-url {self.torch_index}), or pass --target cpu"
+        )
+
+    def open_sensor(self) -> Sensor | None:
+        return nvidia_sensor(lambda: self._torch.cuda.get_device_properties(self._device).uuid)
 
     def describe(self) -> dict[str, str]:
         torch = self._torch
-        return {"device": self.target.title, "torch": str(torch.__version__), "CUDA": torch.version.cuda}
+        return {"device": self.target.title, "torch": str(torch.__version__), self.build: str(self.version_in(torch))}
 
     def caveat(self) -> str | None:
         return None if self.graphs else _EAGER
@@ -74,12 +91,18 @@ class CudaRig(Rig):
         return None if is_known else f"torch has no arrays of {dtype}: time it with --target cpu"
 
     def set_count(self, set_bytes: int) -> int:
-        return min(ceil_div(ROTATION_BYTES, set_bytes), MAX_SETS)
+        return min(ceil_div(self.rotation_bytes(), set_bytes), MAX_SETS)
+
+    def rotation_bytes(self) -> int:
+        return ROTATION_BYTES
+
+    def vendor_peers(self, peer: Contender, suffix: str = "") -> dict[str, Contender]:
+        return {f"cuBLAS{suffix}": peer}
 
     def peers(self, case: Case, math: str = "default") -> dict[str, Contender]:
         from tilewright.bench import torch_peers
 
-        return torch_peers.on_gpu(case, math)
+        return torch_peers.on_gpu(case, math, self.vendor_peers)
 
     def timers(self, contenders: Sequence[Contender], sets: Sequence[OperandSet]) -> list[Timer]:
         """Every graph holds the same number of laps through the sets: enough for the fastest contender."""

@@ -51,6 +51,10 @@ class Rig(ABC):
     def peers(self, case: Case, math: str = "default") -> dict[str, Contender]:
         """The most direct first. Those for 8-bit types may refuse a layout or a size when they are called."""
 
+    def vendor_peers(self, peer: Contender, suffix: str = "") -> dict[str, Contender]:
+        """A call of torch, once for each of the vendor's libraries that may lie behind it, and named for that."""
+        return {f"torch{suffix}": peer}
+
     @abstractmethod
     def timers(self, contenders: Sequence[Contender], sets: Sequence[OperandSet]) -> list[Timer]:
         """One for each contender, warmed up, and all on the same terms."""

@@ -1,5 +1,6 @@
 """What people would call instead, from torch. Importing this imports torch."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial, reduce
 from typing import Any
@@ -15,16 +16,17 @@ from tilewright.bench.peers import on_tensors, through_casts
 _compiled = cache(lambda function: torch.compile(function, dynamic=False))
 
 
-def on_gpu(case: Case, math: str) -> dict[str, Contender]:
+def on_gpu(case: Case, math: str, vendor: Callable[[Contender, str], dict[str, Contender]]) -> dict[str, Contender]:
+    """`vendor` is `Rig.vendor_peers`."""
     if case.element is i8:
-        return {"_int_mm": int_mm, "cuBLAS f32": through_f32}
+        return {"_int_mm": int_mm, **vendor(through_f32, " f32")}
     if case.element.size == 1:
-        return {"_scaled_mm": partial(scaled_mm, fast=math == "fast"), "cuBLAS bf16": through_bf16}
-    found: dict[str, Contender] = {"cuBLAS": matmul}
+        return {"_scaled_mm": partial(scaled_mm, fast=math == "fast"), **vendor(through_bf16, " bf16")}
+    found = vendor(matmul, "")
     if case.op == "swiglu":
         found = {"eager": lambda x: partial(_swiglu, x.a, x.b, x.up)}
     elif case.op == "bias_gelu":
-        found = {"eager": matmul_then_gelu, "cuBLASLt": matmul_with_gelu}
+        found = {"eager": matmul_then_gelu, **vendor(matmul_with_gelu, "Lt")}
     if case.op != "matmul" and case.group == "fused":  # it takes seconds over each problem
         function = _compiled(_swiglu if case.op == "swiglu" else _bias_gelu)
         found["torch.compile"] = lambda x: partial(function, x.a, x.b, x.bias if x.up is None else x.up)

@@ -105,8 +105,13 @@ class WeightWorkload(Workload):
         if self.rig.target.device != CPU:
             from tilewright.bench import weight_peers
 
-            is_fp8 = self.case.element is e4m3
-            return {"_scaled_mm": weight_peers.blockwise_fp8} if is_fp8 else {"cuBLAS": self._plain(weight_peers.mm)}
+            if self.case.element is not e4m3:
+                return self.rig.vendor_peers(self._plain(weight_peers.mm))
+            # Not every AMD chip has blockwise fp8, so there the job in bf16 is a peer too.
+            plain = self.rig.target.device.kind == "hip" and self.rig.vendor_peers(
+                self._plain(weight_peers.mm), " bf16"
+            )
+            return {"_scaled_mm": weight_peers.blockwise_fp8, **(plain or {})}
         forced = forced_options(self.rig, Options())
         found = {f"ours {self._plain_type}": self._plain(lambda x: partial(matmul, x.a, x.b, out=x.out, **forced))}
         if self.rig.has_torch:

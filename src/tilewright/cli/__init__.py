@@ -6,7 +6,7 @@ import sys
 import typer
 
 from tilewright.bench.cpu import HANDICAPS, OPENBLAS_KERNELS
-from tilewright.cli import asm, bench, cache, check, export, info, replay, report, tune, vendor
+from tilewright.cli import asm, bench, cache, check, diagnose, export, info, replay, report, tune, vendor
 
 app = typer.Typer(
     help="Matrix multiplication that generates its own kernels.",
@@ -18,6 +18,7 @@ app = typer.Typer(
 for command in (info.info, bench.bench, check.check, replay.replay, report.report, tune.tune, asm.asm, cache.cache):
     app.command()(command)
 app.command()(export.export)
+app.command()(diagnose.diagnose)
 for name in vendor.TOOLS:
     summary = f"Take {name}'s GEMM options, and print its columns."
     app.command(name, help=summary, context_settings=vendor.RAW_WORDS)(vendor.stand_in)

@@ -59,7 +59,7 @@ def bench(
     json: flags.Json = False,
     save: flags.Save = None,
 ) -> None:
-    """Check products, and time them beside cuBLAS, NumPy and torch."""
+    """Check products, and time them beside cuBLAS, rocBLAS, hipBLASLt, NumPy and torch."""
     of_a_product = any((layout, lda, ldb, ldc, split_k, batch_invariant, group, hot, math != "default"))
     is_interaction = op.lower() == "interaction"
     with reading_the_call():

@@ -42,7 +42,7 @@ Suite = Annotated[str | None, Option("--suite", help="quick (the default), full,
 Seed = Annotated[int | None, Option("--seed", metavar="N", help="Of the random suite; by default 0.")]
 Groups = Annotated[list[str] | None, Option("--group", help="A group of the suite; may be repeated.")]
 Target = Annotated[
-    str | None, Option("--target", help="cpu, cpu:avx2, cuda or cuda:N; by default the GPU, if there is one.")
+    str | None, Option("--target", help="cpu, cpu:avx2, cuda[:N] or hip[:N]; by default the GPU, if any.")
 ]
 Rounds = Annotated[int, Option("--rounds", min=1, metavar="N", help="Rounds of timing to take the median of.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, to standard output.")]

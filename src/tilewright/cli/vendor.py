@@ -7,6 +7,7 @@ from textwrap import fill
 import typer
 
 import tilewright
+from tilewright.arrays.view import GPU_KINDS
 from tilewright.bench.devices import default_target, open_rig
 from tilewright.bench.logs import reading, records
 from tilewright.bench.logs.flags import Flags, UnreadableError
@@ -59,7 +60,7 @@ def stand_in(context: typer.Context) -> None:
 def _help(tool: type[Job]) -> str:
     paragraphs = (
         f"Runs a product with Tilewright, with the options, defaults, fills and columns of AMD's {tool.name}. "
-        "A wrong result exits with 1. --target is cpu, cpu:avx2, cuda or cuda:N.",
+        "A wrong result exits with 1. --target is cpu, cpu:avx2, cuda[:N] or hip[:N].",
         f"Options: {' '.join(tool.syntax.offered)}",
     )
     wrapped = map(partial(fill, width=100, break_on_hyphens=False), paragraphs)
@@ -68,7 +69,8 @@ def _help(tool: type[Job]) -> str:
 
 def _target(flags: Flags) -> str:
     name, device = flags.get("target") or default_target(), flags.size("device", 0)
-    return f"cuda:{device}" if device and (name == "cuda" or "target" not in flags) else name
+    kind = name if name in GPU_KINDS else "cuda"
+    return f"{kind}:{device}" if device and (name == kind or "target" not in flags) else name
 
 
 def _from_yaml(tool: type[Job], defaults: Flags) -> Iterator[Job]:

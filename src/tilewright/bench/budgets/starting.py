@@ -13,6 +13,7 @@ from typing import Any
 from tilewright.arrays.view import CPU
 from tilewright.bench.budgets.reading import Reading
 from tilewright.bench.case import Case
+from tilewright.bench.cuda import torch_name
 from tilewright.bench.rig import Rig
 
 _IMPORTS = 5
@@ -75,7 +76,7 @@ def start_up(rig: Rig) -> Iterator[Reading]:
 
         def first_calls(cache: str) -> Any:
             kernels, drivers = (str(Path(folder, cache, each)) for each in ("kernels", "driver"))
-            order = bytecode, str(rig.target.device), rig.target_option, problems
+            order = bytecode, torch_name(rig.target.device), rig.target_option, problems
             return _printed_by(_FIRST_CALLS, order, TILEWRIGHT_CACHE_DIR=kernels, CUDA_CACHE_PATH=drivers)
 
         first_calls("unused")  # for the bytecode of what they import
