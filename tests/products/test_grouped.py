@@ -121,7 +121,7 @@ def test_each_family_cuts_k(backend, instance):
 
 
 @on(SMALL_HOPPER, TORCH_GPU)
-def test_hopper_takes_domains_of_f32_in_pieces(backend):
+def test_hopper_takes_groups_of_f32_in_pieces(backend):
     x, w = tokens([70, 0, 9], 3, 40, f32), small_integers((3, 40, 24), f32)
     out = grouped(backend, x, w, (82, 24), instance="hopper_128x64", **table([70, 0, 9]))
     np.testing.assert_array_equal(out, by_rows(x, w, [70, 0, 9]))

@@ -71,7 +71,7 @@ def test_the_bits_do_not_depend_on_the_number_of_threads(eight_cores, problem):
 def test_brief_launches_use_the_workers_only_in_a_stream(eight_cores, monkeypatch, gap, shared):
     (a, b), wakes = factors(200, 200, 200, f32, "NN"), []
     tw.set_num_threads(2)  # forgets earlier plans
-    monkeypatch.setattr(pool, "_SHARE_SECONDS", 0)
+    monkeypatch.setattr(pool, "SHARE_SECONDS", 0)
     monkeypatch.setattr(pool, "_WAKE_SECONDS", 1)
     monkeypatch.setattr(pool, "time", SimpleNamespace(perf_counter=itertools.count(10, gap).__next__))
     monkeypatch.setattr(pool._pool, "last_brief", 0.0)

@@ -78,7 +78,7 @@ def variants() -> list[Variant]:
     ]
 
 
-class Compiled(NamedTuple):
+class CompiledKernel(NamedTuple):
     """A kernel, and what `cpu.c` needs to launch it. Its sides are along the m and n of the BLAS."""
 
     symbol: str
@@ -93,8 +93,10 @@ class Compiled(NamedTuple):
 
 class Kernels(NamedTuple):
     variant: Variant
-    by_role: dict[str, Compiled]
-    small: dict[str, Compiled]  # without and with C, for whole products of real numbers that are too brief to branch in
+    by_role: dict[str, CompiledKernel]
+    small: dict[
+        str, CompiledKernel
+    ]  # without and with C, for whole products of real numbers that are too brief to branch in
     element_bytes: tuple[int, int, int]  # of factors, results and sums
     flop_seconds: float
     most_unpacked_k: int
@@ -130,7 +132,7 @@ def compile_variant(variant: Variant, chip_name: str) -> Kernels:
     return Kernels(variant, by_role, small, sizes, flop_seconds, KC_BYTES // sizes[2])
 
 
-def _compiled(symbol: str, launch: Launch, target: HostTarget, index: int) -> Compiled:
+def _compiled(symbol: str, launch: Launch, target: HostTarget, index: int) -> CompiledKernel:
     def build() -> cache.Binary:
         program = launch.kernel.generate(target.machine)
         program.function.name = symbol
@@ -141,7 +143,7 @@ def _compiled(symbol: str, launch: Launch, target: HostTarget, index: int) -> Co
     arguments = [(_C_TYPES[code], _value(name, launch, is_turned)) for name, code, _ in binary.parameters]
     mr, nr, mc, nc = (size for name in ("mr", "nr", "mc", "nc") if isinstance(size := given[name], int))
     grain, tile = ((nr, mr), (nc, mc)) if is_turned else ((mr, nr), (mc, nc))
-    return Compiled(symbol, binary.code, index, arguments, grain, tile, int(not is_turned), "splits" in given)
+    return CompiledKernel(symbol, binary.code, index, arguments, grain, tile, int(not is_turned), "splits" in given)
 
 
 def _value(name: str, launch: Launch, is_turned: bool) -> str:

@@ -58,7 +58,7 @@ class Argument(NamedTuple):
         return "integer(c_int64_t)" if self.type in ("int64_t", "tilewright_stride") else "integer(c_int)"
 
 
-class Entry(NamedTuple):
+class EntryPoint(NamedTuple):
     """A function of the handle API."""
 
     letter: str  # none for the _ex forms
@@ -107,28 +107,30 @@ class Entry(NamedTuple):
         return {name: fields[like] for name, like in likes.items() if like in fields} | fields
 
 
-def entries() -> Iterator[Entry]:
+def entries() -> Iterator[EntryPoint]:
     for name in blas.__all__:
         if (parts := _NAME.fullmatch(name)) and (parts[1] or parts[4]):
             parameters = inspect.signature(getattr(blas, name)).parameters.values()
             names = tuple(each.name for each in parameters if each.kind is not each.KEYWORD_ONLY)
-            yield from _with_twin(entry := Entry(parts[1], parts[2], parts[3], names))
+            yield from _with_twin(entry := EntryPoint(parts[1], parts[2], parts[3], names))
             if parts[4]:
                 asked = (*(each for each in names if each != "solution_index"), "list_array", "list_size")
                 yield entry._replace(names=asked, suffix="_get_solutions")
             if name == "gemm_strided_batched_ex":
                 place = names.index("compute_type")
-                yield from _with_twin(Entry("", "gemm", "_grouped", (*names[:place], "cut", "sizes", *names[place:])))
+                yield from _with_twin(
+                    EntryPoint("", "gemm", "_grouped", (*names[:place], "cut", "sizes", *names[place:]))
+                )
 
 
-def _with_twin(entry: Entry) -> tuple[Entry, Entry]:
+def _with_twin(entry: EntryPoint) -> tuple[EntryPoint, EntryPoint]:
     return entry, entry._replace(suffix="_64")
 
 
 class Standard(NamedTuple):
     """A routine of the standard BLAS, which has a Fortran and a C symbol for each width of integer."""
 
-    entry: Entry
+    entry: EntryPoint
     alias: str = ""  # LAPACK 3.12.1 calls gemmt gemmtr
 
     @property

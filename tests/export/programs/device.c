@@ -74,6 +74,7 @@ static void check(float alpha, float beta) {
 
 int main(void) {
     start();
+    signal(SIGINT, SIG_DFL);
     for (int p = BATCH; p--;) {
         for (int i = 0; i < M * K; i++) a[p][i] = rand() % 7 - 3;
         for (int i = 0; i < K * N; i++) b[p][i] = rand() % 7 - 3;

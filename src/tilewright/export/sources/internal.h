@@ -41,7 +41,7 @@ typedef struct {
 /* It runs one of a launch's workgroups. */
 typedef void Body(const void *arguments, void *scratch, int64_t group, int64_t groups, const int32_t *cancelled);
 
-/* As `Compiled` in kernels.py. */
+/* As `CompiledKernel` in kernels.py. */
 typedef struct {
     Body *body; /* of a `Work`; null if the variant has no such kernel */
     int32_t index;

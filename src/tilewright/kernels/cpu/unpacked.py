@@ -212,7 +212,7 @@ class Unpacked(Instance[Cpu]):
     def refusal(self, problem: Gemm, chip: Cpu) -> str | None:
         form, sums = problem.form, problem.form.accumulator
         if problem.groups or form.products > 1 or problem.is_encoded:
-            return "it takes one plain product"
+            return "it takes no groups, no scales along K, and not two products at once"
         if sums.is_integer or any(each.dtype.plain is not sums for each in (form.a, form.b, form.out)):
             return "it takes factors and results of one type, of 32 bits or more"
         if Arithmetic.fastest(form, chip).dot:
