@@ -4,7 +4,6 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, cast, overload
 
 import numpy as np
@@ -13,9 +12,10 @@ import tilewright.fusion.operations  # noqa: F401, which fills the table that tr
 from tilewright.arrays.libraries import LIBRARY_OF_TYPE
 from tilewright.float_mode import in_ieee_mode
 from tilewright.formats.array import QuantizedArray
+from tilewright.fusion.operand import Operand
 from tilewright.fusion.program import Fixed, FusedOp, Settings
 from tilewright.fusion.steps import Tiling
-from tilewright.fusion.traced import Traced, TracedQuantized, check_current
+from tilewright.fusion.traced import TracedQuantized
 from tilewright.planning.options import Options
 from tilewright.runtime import dispatch
 from tilewright.targets.launch import Values
@@ -73,9 +73,9 @@ class Fused:
             if type(value) in LIBRARY_OF_TYPE:
                 kind = None
             elif (kind := type(value)) is not float:
-                if isinstance(value, Traced | TracedQuantized):
+                if isinstance(value, Operand | TracedQuantized):
                     return None
-                value, kind = _sorted_out(name, value)
+                value, kind = sorted_out(name, value)
             if kind is None:
                 arrays[name] = value
             elif type(kind) is type:
@@ -88,12 +88,11 @@ class Fused:
 
 def _copied(value: Any) -> Any:
     """So that `+=` on an argument leaves the caller's value alone."""
-    check_current(value)
-    return replace(value, overwritten=[]) if isinstance(value, Traced) else value
+    return value.copied() if isinstance(value, Operand) else value
 
 
 @in_ieee_mode
-def _sorted_out(name: str, value: Any) -> tuple[Any, Any]:
+def sorted_out(name: str, value: Any) -> tuple[Any, Any]:
     """The value and, as `FusedOp` takes it, its kind."""
     plain = value.item() if isinstance(value, np.generic) else value
     if isinstance(plain, _NUMBERS) and not isinstance(plain, bool):

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilewright.arrays.dtypes import ELEMENT_TYPES, DType, as_dtype, bool8, f32, f64, i64, u8, u64
 from tilewright.arrays.view import View
+from tilewright.fusion.operand import OPERATIONS
 from tilewright.fusion.promotion import (
     BOOL,
     COMPLEX,
@@ -23,7 +24,7 @@ from tilewright.fusion.promotion import (
     working,
 )
 from tilewright.fusion.trace import NO_BUFFER, Stored, Trace, TraceError
-from tilewright.fusion.traced import OPERATIONS, Traced, TracedQuantized, check_current, multiplied
+from tilewright.fusion.traced import Traced, TracedQuantized, check_current, multiplied
 from tilewright.graph.activations import ACTIVATIONS
 from tilewright.graph.expression import Apply, Constant, Expression, Position, Scalar, apply, convert
 from tilewright.planning.request import broadcast_shape
@@ -200,7 +201,6 @@ def floor(x: Any) -> Traced:
 
 
 def power(x: Any, y: Any) -> Traced:
-    """x to the power y. That of two integers is an integer, unless y is written out and negative."""
     base, exponent = values = _traced("power", (x, y))
     written = exponent.expression.number if isinstance(exponent.expression, Constant) else None
     typed = common([each.typed for each in values])
@@ -232,7 +232,6 @@ def _truth(value: Traced) -> Expression:
 
 
 def where(condition: Any, a: Any, b: Any) -> Traced:
-    """`a` where the condition holds, and `b` elsewhere. Both are computed."""
     test, *choices = values = _traced("where", (condition, a, b))
     typed = common([each.typed for each in choices])
     if typed.is_weak and not test.typed.is_weak and kind_of(typed.dtype) < REAL:
@@ -241,14 +240,12 @@ def where(condition: Any, a: Any, b: Any) -> Traced:
     return Traced(test.trace, expression, _shape(values), typed)
 
 
-def clip(x: Any, min: Any = None, max: Any = None) -> Traced:
-    """x held between two bounds, of which either may be left out."""
+def clip(x: Any, min: Any = None, max: Any = None) -> Any:
     x = x if min is None else OPERATIONS["maximum"](x, min)
     return OPERATIONS["positive"](x) if max is None else OPERATIONS["minimum"](x, max)
 
 
 def astype(x: Any, dtype: Any, *, seed: Any = None) -> Traced:
-    """x rounded to another type: with a `seed`, to a narrow float at random."""
     (value,), target = _traced("astype", (x,)), as_dtype(dtype, "dtype", ELEMENT_TYPES)
     if value.typed.dtype.is_complex and not target.is_complex:
         raise TraceError(f"astype would drop the imaginary parts: {target.long_name} cannot hold them")
@@ -268,10 +265,20 @@ def _rounded_at_random(value: Traced, target: DType, seed: Any) -> Expression:
         raise TraceError("a seed is for rounding floats to a float type of 16 bits or fewer")
     if kind_of(key.typed.dtype) != WHOLE or math.prod(key.shape) != 1 or key.ndim > value.ndim:
         raise TraceError(f"seed must be an integer, or an array that holds one, not {key!r}")
-    places = Stored(NO_BUFFER, View.contiguous(u8, value.shape, value.trace.device))
-    position = convert(Position(value.trace.name_of(places)), u64)
+    position = convert(_places(value, value.shape).expression, u64)
     noise = _mixed(_mixed(convert(_as(key, i64), u64)) + position * Constant(0x9E3779B97F4A7C15, u64))
     return Apply("round_at_random", (value.expression, noise), target)
+
+
+def _places(like: Traced, shape: tuple[int, ...]) -> Traced:
+    """0, 1, 2 and so on, in that shape."""
+    unread = Stored(NO_BUFFER, View.contiguous(u8, shape, like.trace.device))
+    return Traced(like.trace, Position(like.trace.name_of(unread)), shape, Typed(i64))
+
+
+def _stored(x: Traced, dtype: DType) -> Traced:
+    """In memory as that type, where views of it cost nothing."""
+    return Traced.of(x.trace, x.in_memory(dtype))
 
 
 def _mixed(word: Expression) -> Expression:
@@ -290,4 +297,5 @@ def _matmul(a: Any, b: Any) -> Traced:
 
 OPERATIONS.update(power=power, pow=power, where=where, clip=clip, clamp=clip, matmul=_matmul)
 OPERATIONS.update(floor=floor, isnan=isnan, float_power=_float_power)
+OPERATIONS.update(_places=_places, _stored=_stored)  # for gradients
 OPERATIONS.update(astype=astype, to=astype, float=partial(astype, dtype=f32))

@@ -5,44 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tilewright.arrays.dtypes import DType
+from tilewright.fusion.operand import Operand, operation, operator_for
 from tilewright.fusion.promotion import Typed, kind_of, working
 from tilewright.fusion.trace import Contraction, Factor, Stored, Trace, TraceError, moved
 from tilewright.graph.expression import Expression, Input, Scalar, convert
 
-OPERATIONS: dict[str, Callable[..., Traced]] = {}  # by their names in `tw.ops`, NumPy and torch
-
 Reshaping = Callable[[np.ndarray[Any, Any]], np.ndarray[Any, Any]]
-
-
-def operation(name: str, *operands: object, **options: object) -> Traced:
-    if name not in OPERATIONS:
-        raise TraceError(f"tw.fuse has no operation '{name}': see tw.ops for those that it has")
-    return OPERATIONS[name](*operands, **options)
-
-
-def _operator(name: str, *, reflected: bool = False) -> Callable[..., Traced]:
-    return lambda *operands: operation(name, *(operands[::-1] if reflected else operands))
-
-
-def _in_place(name: str) -> Callable[[Traced, object], Traced]:
-    """`y += x` gives y a new value of its old type. Other names for its memory would see that, and are out of date."""
-
-    def update(self: Traced, other: object) -> Traced:
-        result, dtype = operation(name, self, other), self.typed.dtype
-        if self.typed.is_weak and not self.shape:  # a Python number, which never changes
-            return result
-        self.overwritten.append(self)
-        if kind_of(result.typed.dtype) != kind_of(dtype):
-            return result
-        return replace(result, expression=result.computed_as(dtype), typed=self.typed)
-
-    return update
 
 
 def check_current(*values: object) -> None:
@@ -54,7 +28,7 @@ def check_current(*values: object) -> None:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Traced:
+class Traced(Operand):
     trace: Trace
     expression: Expression  # in the working type
     shape: tuple[int, ...]
@@ -67,69 +41,22 @@ class Traced:
         dtype = dtype or array.view.dtype.plain
         return cls(trace, Input(trace.name_of(array), working(dtype)), array.view.shape, Typed(dtype))
 
-    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", reflected=True)
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
-    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
-    __lshift__, __rlshift__ = _operator("left_shift"), _operator("left_shift", reflected=True)
-    __rshift__, __rrshift__ = _operator("right_shift"), _operator("right_shift", reflected=True)
-    __and__ = __rand__ = _operator("bitwise_and")
-    __or__ = __ror__ = _operator("bitwise_or")
-    __xor__ = __rxor__ = _operator("bitwise_xor")
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
-    __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ("add", "subtract", "multiply", "divide"))
-    __ifloordiv__, __imod__, __ipow__, __imatmul__ = map(_in_place, ("floor_divide", "remainder", "power", "matmul"))
-    __iand__, __ior__, __ixor__ = map(_in_place, ("bitwise_and", "bitwise_or", "bitwise_xor"))
-    __ilshift__, __irshift__ = map(_in_place, ("left_shift", "right_shift"))
-    __neg__, __pos__, __abs__, __invert__ = map(_operator, ("negative", "positive", "abs", "invert"))
-    __lt__, __le__, __gt__, __ge__ = map(_operator, ("less", "less_equal", "greater", "greater_equal"))
-    __eq__, __ne__ = map(_operator, ("equal", "not_equal"))  # type: ignore[assignment]
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **options: object) -> Traced:
-        return operation(ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}", *operands, **options)
-
-    def __array_function__(self, function: Any, types: object, operands: Any, options: Any) -> Traced:
-        return operation(function.__name__, *operands, **options)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: object, operands: Any = (), options: Any = None) -> Traced:
-        return operation(function.__name__.removeprefix("__").removesuffix("__"), *operands, **options or {})
-
-    def __getattr__(self, name: str) -> Callable[..., Traced]:
-        if name not in OPERATIONS:
-            raise AttributeError(f"tw.fuse has no operation '{name}': see tw.ops for those that it has")
-        return lambda *operands, **options: operation(name, self, *operands, **options)
-
-    def __bool__(self) -> NoReturn:
-        raise TraceError(
-            "a traced value is only known when the kernel runs, so Python cannot branch on it: "
-            "use tw.ops.where, minimum or maximum, and '&', '|' and '~' for 'and', 'or' and 'not'"
-        )
-
-    def _no_number(self, *_: object, **__: object) -> NoReturn:
-        raise TraceError("a traced value is only known when the kernel runs, so Python cannot use it: see tw.ops")
-
-    __index__ = __int__ = __float__ = __complex__ = __iter__ = __array__ = _no_number
-
-    def __setitem__(self, *_: object) -> NoReturn:
-        raise TraceError("a fused function cannot change an array: return a new one, made with tw.ops.where")
-
     def __repr__(self) -> str:
         return f"<traced {self.dtype} of shape {self.shape}>"
 
-    def __len__(self) -> int:
-        return len(np.broadcast_to(0, self.shape))
+    def copied(self) -> Traced:
+        check_current(self)
+        return replace(self, overwritten=[])
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.typed.dtype.numpy
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
+    def updated(self, name: str, other: object) -> Traced:
+        """Other names for its memory would see the new value, and are out of date."""
+        result: Traced = operation(name, self, other)
+        if self.typed.is_weak and not self.shape:  # a Python number, which never changes
+            return result
+        self.overwritten.append(self)
+        if kind_of(result.typed.dtype) != kind_of(self.typed.dtype):
+            return result
+        return replace(result, expression=result.computed_as(self.typed.dtype), typed=self.typed)
 
     def computed_as(self, dtype: DType) -> Expression:
         """In the working type of another, with no rounding to that type itself."""
@@ -212,7 +139,7 @@ class TracedQuantized:
     factor: Factor
 
     __array_ufunc__ = None
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __matmul__, __rmatmul__ = operator_for("matmul"), operator_for("matmul", reflected=True)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -225,6 +152,8 @@ class TracedQuantized:
     @property
     def T(self) -> TracedQuantized:  # noqa: N802
         return self if self.ndim < 2 else TracedQuantized(self.trace, self.factor.transposed)
+
+    mT = T  # noqa: N815
 
 
 def multiplied(a: Traced | TracedQuantized, b: Traced | TracedQuantized) -> Traced:

@@ -13,6 +13,7 @@ if torch.__version__ < "2.8.dev0":  # which compares as a version, not as text
 from tilewright.torch._accelerate import accelerate
 from tilewright.torch._coverage import coverage
 from tilewright.torch._experts import experts
+from tilewright.torch._fuse import fuse
 from tilewright.torch._grouped import grouped_matmul
 from tilewright.torch._interaction import dot_interaction
 from tilewright.torch._modules import DotInteraction, Linear
@@ -28,6 +29,7 @@ __all__ = [
     "dot_interaction",
     "experts",
     "from_pretrained",
+    "fuse",
     "grouped_matmul",
     "matmul",
     "quantize",

@@ -55,7 +55,7 @@ class Operator:
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.tilewright, name).default
         torch.library.register_fake(self.overload, lambda *given: given[0].new_empty(shape(*given)), lib=_LIBRARY)
-        _register_flops(self.overload.overloadpacket, lambda *given, out_val: flops(*given))
+        register_flops(self.overload.overloadpacket, lambda *given, out_val: flops(*given))
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
         # Not register_autograd, which drops tangents without a word and fails under torch.func.grad.
         _LIBRARY.impl(name, self._on_autograd, "Autograd", with_keyset=True)
@@ -92,7 +92,7 @@ class Operator:
             return self.overload(*arguments)
 
     def _on_autograd(self, keys: Any, *arguments: Any) -> Tensor:
-        if _is_transformed():
+        if is_transformed():
             return self._composite(*arguments)
         return self._differentiate(partial(self._below_autograd, keys), *arguments)
 
@@ -101,7 +101,7 @@ class Operator:
             return self.overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
-def _register_flops(operator: Any, formula: Callable[..., int]) -> None:
+def register_flops(operator: Any, formula: Callable[..., int]) -> None:
     flop_counter.register_flop_formula(operator, get_raw=True)(formula)
     # A counter copies the formulas when it is made, and `tw.torch` may first be named inside one.
     for mode in _get_current_dispatch_mode_stack():
@@ -141,7 +141,7 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return bool(torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors))
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     """Whether forward-mode differentiation or one of torch.func's transforms is under way."""
     return bool(forward_ad._current_level >= 0 or _are_functorch_transforms_active())
 
