@@ -113,7 +113,7 @@ def test_int8_on_plain_multiplications_is_exact_past_the_range_of_f32():
 
 
 def corners(k, chiplets):
-    work = SplitKScheduler(k, (128, 128), chiplets)
+    work = SplitKScheduler(k, plan_for("gfx942", 1, 1, 1, "bf16").problem.form, (128, 128), chiplets)
     _, row, column = locate_tile(work.number)
     (k.pointer("out", i32, writable=True) + 3 * k.group).store(k.vector([work.part, row, column]))
 

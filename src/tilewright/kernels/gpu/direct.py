@@ -51,7 +51,7 @@ def direct_gemm(k: Builder, form: Form, config: DirectConfig) -> None:
     """The waves of a workgroup take the steps of one slice of one tile in turn, and then add up their sums."""
     (rows, columns, depth), waves = config.tile, k.threads // k.machine.wave_size
     k.resident_groups = config.resident
-    scheduler = SplitKScheduler(k, (rows, columns // form.products))
+    scheduler = SplitKScheduler(k, form, (rows, columns // form.products))
     tile = scheduler.tile(Operands(k, form, may_overflow=config.scales_sums and form.a.dtype is bf16), depth)
     prefetch_activations(tile.operands)
     prefetch_weights(tile, depth)

@@ -14,7 +14,7 @@ from tilewright.kernels.groups import GroupCursor, most_tiles
 from tilewright.kernels.operands import Operands, gemm_arguments
 from tilewright.kernels.splitting import share_of, with_partials
 from tilewright.kernels.triangle import TriangleCursor, count_tiles
-from tilewright.problem import Gemm
+from tilewright.problem import Form, Gemm
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Argument, KernelSpec, Launch, Schedule
 
@@ -54,7 +54,7 @@ def tile_locator(
 class SplitKScheduler:
     """In a kernel: this workgroup's tile and slice, and its place among the slices of that tile."""
 
-    def __init__(self, k: Builder, shape: Place, chiplets: int = 1) -> None:
+    def __init__(self, k: Builder, form: Form, shape: Place, chiplets: int = 1) -> None:
         tiles, self.global_splits = Divisor.argument(k, "tiles"), k.argument("global_splits")
         if k.machine.max_cluster > 1:
             together = Divisor.argument(k, "cluster_splits")
@@ -63,22 +63,26 @@ class SplitKScheduler:
             self.cluster_splits, self.rank = k.index(1), k.index(0)
             group = by_chiplet(k.group, tiles.value * self.global_splits, chiplets) if chiplets > 1 else k.group
         self.part, self.number = tiles.divide(group)
-        self._shape = shape
+        self._shape, self._is_dense = shape, not (form.groups or form.triangle)
+        if self._is_dense:  # at once, ahead of the barriers and waits that the operands may need
+            self._place(*locate_tile(self.number))
 
-    def _locate(self, operands: Operands) -> tuple[Operands, Value, Value]:
-        if operands.form.groups:
-            (cursor := GroupCursor(operands, self._shape)).seek(self.number)
-            return cursor.tile(self.number)
-        product, row, column = tile_locator(operands, self._shape)(self.number)
-        return operands.product(product), row, column
+    def _place(self, product: Value, row: Value, column: Value) -> None:
+        self._product, self.corner = product, (row * self._shape[0], column * self._shape[1])
 
     def tile(self, operands: Operands, depth: int) -> Tile:
         """In steps of that depth."""
-        k, (operands, row, column) = operands.k.k, self._locate(operands)
-        self.corner = row * self._shape[0], column * self._shape[1]
+        k, is_grouped = operands.k.k, operands.form.groups is not None
+        if is_grouped:
+            (cursor := GroupCursor(operands, self._shape)).seek(self.number)
+            operands, row, column = cursor.tile(self.number)
+            self._place(operands.batch[0], row, column)
+        elif not self._is_dense:
+            self._place(*tile_locator(operands, self._shape)(self.number))
         each_and_extra = Divisor.argument(k, "splits").divide(k.ceil_div(operands.k, depth))
         first, steps = share_of(each_and_extra, self.part * self.cluster_splits + self.rank)
-        return Tile(operands, self.corner, self._shape, first, steps, self.corner)
+        own = operands if is_grouped else operands.product(self._product)
+        return Tile(own, self.corner, self._shape, first, steps, self.corner)
 
 
 @dataclass(frozen=True, slots=True)

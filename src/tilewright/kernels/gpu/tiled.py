@@ -58,7 +58,7 @@ class TiledConfig:
 def tiled_gemm(k: Builder, form: Form, config: TiledConfig) -> None:
     """One workgroup sums one slice of one tile, streaming a and b through shared memory."""
     tile_m, tile_n, tile_k = config.tile
-    scheduler = SplitKScheduler(k, (tile_m, tile_n // form.products), config.chiplets)
+    scheduler = SplitKScheduler(k, form, (tile_m, tile_n // form.products), config.chiplets)
     is_scaled_in_turn = bool(form.decoded.a.scale and form.decoded.b.scale)  # by those of a first, however large
     tile = scheduler.tile(Operands(k, form, may_overflow=is_scaled_in_turn), tile_k)
     k.machine.await_earlier_kernels(k)
