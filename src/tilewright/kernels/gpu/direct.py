@@ -209,6 +209,7 @@ def _config(instance: Direct, form: Form, chip: Gpu) -> DirectConfig | str:
     registers = (
         20 + 3.5 * m + n * (0.9 + 0.75 * bool(codes.zero) + 0.25 * (not scales_sums)) + 40 * (codes.dtype is nf4)
     )
+    registers += 1.7 * n * (codes.dtype.is_float and codes.dtype.bits == 8 and not chip.converts_fp8)
     each_quarter = chip.registers // 4 // (round_up(int(registers), 8) * chip.wave_size)  # of an SM has so many waves
     resident = 4 * each_quarter // instance.waves
     return DirectConfig(mma, (m, n, depth), resident, scales_sums) if resident else "it has too few registers"
