@@ -3,7 +3,7 @@
 from typing import Any
 
 import tilewright.fusion.operations  # noqa: F401, which fills the table that `operation` looks in
-from tilewright.fusion.operand import operation
+from tilewright.fusion.proxy import operation
 
 __all__ = [
     "abs", "astype", "clip", "erf", "exp", "floor", "gelu", "gelu_tanh", "isnan", "log", "max", "maximum", "min",

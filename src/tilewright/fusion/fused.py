@@ -12,8 +12,8 @@ import tilewright.fusion.operations  # noqa: F401, which fills the table that tr
 from tilewright.arrays.libraries import LIBRARY_OF_TYPE
 from tilewright.float_mode import in_ieee_mode
 from tilewright.formats.array import QuantizedArray
-from tilewright.fusion.operand import Operand
 from tilewright.fusion.program import Fixed, FusedOp, Settings
+from tilewright.fusion.proxy import Proxy
 from tilewright.fusion.steps import Tiling
 from tilewright.fusion.traced import TracedQuantized
 from tilewright.planning.options import Options
@@ -73,7 +73,7 @@ class Fused:
             if type(value) in LIBRARY_OF_TYPE:
                 kind = None
             elif (kind := type(value)) is not float:
-                if isinstance(value, Operand | TracedQuantized):
+                if isinstance(value, Proxy | TracedQuantized):
                     return None
                 value, kind = sorted_out(name, value)
             if kind is None:
@@ -88,7 +88,7 @@ class Fused:
 
 def _copied(value: Any) -> Any:
     """So that `+=` on an argument leaves the caller's value alone."""
-    return value.copied() if isinstance(value, Operand) else value
+    return value.copied() if isinstance(value, Proxy) else value
 
 
 @in_ieee_mode

@@ -11,8 +11,8 @@ from math import prod
 from typing import Any
 
 from tilewright.arrays.dtypes import DType, f32
-from tilewright.fusion.operand import OPERATIONS, operation
 from tilewright.fusion.promotion import COMPLEX, REAL, kind_of
+from tilewright.fusion.proxy import OPERATIONS, operation
 from tilewright.fusion.recording import LEAF, Node, Recorder, ancestry
 from tilewright.integers import ceil_div
 from tilewright.planning.request import broadcast_shape

@@ -9,7 +9,6 @@ import numpy as np
 
 from tilewright.arrays.dtypes import ELEMENT_TYPES, DType, as_dtype, bool8, f32, f64, i64, u8, u64
 from tilewright.arrays.view import View
-from tilewright.fusion.operand import OPERATIONS
 from tilewright.fusion.promotion import (
     BOOL,
     COMPLEX,
@@ -23,6 +22,7 @@ from tilewright.fusion.promotion import (
     of_number,
     working,
 )
+from tilewright.fusion.proxy import OPERATIONS
 from tilewright.fusion.trace import NO_BUFFER, Stored, Trace, TraceError
 from tilewright.fusion.traced import Traced, TracedQuantized, check_current, multiplied
 from tilewright.graph.activations import ACTIVATIONS

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from tilewright.arrays.dtypes import u8
-from tilewright.fusion.operand import OPERATIONS, Operand, operation
 from tilewright.fusion.promotion import Typed
+from tilewright.fusion.proxy import OPERATIONS, Proxy, operation
 from tilewright.fusion.traced import Traced, TracedQuantized, check_current
 
 LEAF = "leaf"
@@ -22,7 +22,7 @@ VIEWS: dict[str, Callable[..., Any]] = {
 
 
 @dataclass(eq=False, repr=False)
-class Node(Operand):
+class Node(Proxy):
     """While the function runs, each has the traced `value` that checks it. Those made later have only names."""
 
     name: str

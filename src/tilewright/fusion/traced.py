@@ -11,8 +11,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tilewright.arrays.dtypes import DType
-from tilewright.fusion.operand import Operand, operation, operator_for
 from tilewright.fusion.promotion import Typed, kind_of, working
+from tilewright.fusion.proxy import Proxy, operation, operator_for
 from tilewright.fusion.trace import Contraction, Factor, Stored, Trace, TraceError, moved
 from tilewright.graph.expression import Expression, Input, Scalar, convert
 
@@ -28,7 +28,7 @@ def check_current(*values: object) -> None:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Traced(Operand):
+class Traced(Proxy):
     trace: Trace
     expression: Expression  # in the working type
     shape: tuple[int, ...]

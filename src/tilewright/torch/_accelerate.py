@@ -7,9 +7,11 @@ from typing import TypeVar
 
 from torch import nn
 
+from tilewright.torch import _fp8
 from tilewright.torch._model_experts import use_our_experts
 from tilewright.torch._modules import Linear, bypass_fused_path
 from tilewright.torch._quantized.layers import QuantizedLayer
+from tilewright.torch._quantized.selection import is_adapter, is_router
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Swaps = dict[type[nn.Module], type[nn.Module]]  # from a class to our subclass of it
@@ -18,7 +20,7 @@ _WRAPPED = "base_layer"  # what peft's adapters call the layer that they add to
 _FOLLOWED = "_tilewright_batch_invariant"
 
 
-def accelerate(model: _Model, *, batch_invariant: bool = False) -> _Model:
+def accelerate(model: _Model, *, batch_invariant: bool = False, fp8: bool = False) -> _Model:
     """Run a model's linear layers and experts on our kernels wherever those are faster, and return the model.
 
     A fixed rule leaves the other products to torch, and `coverage` shows which. The state dict, tied weights, hooks and
@@ -28,12 +30,18 @@ def accelerate(model: _Model, *, batch_invariant: bool = False) -> _Model:
     Args:
         model: Any module. Its `nn.Linear` layers, and transformers' `Conv1D` and experts, are changed in place.
         batch_invariant: Run all their products on our kernels, so that a row's bits do not depend on the other rows.
+        fp8: Train its `nn.Linear` layers with block-scaled fp8 in all three products. The output layer, routers,
+            adapters and narrow layers keep their types, as does inference in eval mode.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if not isinstance(batch_invariant, bool):
-        raise TypeError(f"batch_invariant must be True or False, not {batch_invariant!r}")
+    for name, option in {"batch_invariant": batch_invariant, "fp8": fp8}.items():
+        if not isinstance(option, bool):
+            raise TypeError(f"{name} must be True or False, not {option!r}")
     _reach(model, batch_invariant)
+    if not _choose_for_fp8(model, fp8) and fp8:
+        reason = "it takes nn.Linear layers whose sides are multiples of 16, from 128 up"
+        warnings.warn(f"tw.torch.accelerate found no layer to train in fp8: {reason}", stacklevel=2)
     for wrapper in model.modules():
         if _is_reached(wrapper._modules.get(_WRAPPED)):
             _follow(wrapper, batch_invariant)
@@ -61,6 +69,16 @@ def _reach(model: nn.Module, batch_invariant: bool) -> None:
             module._is_selective = True
         if isinstance(module, (*swaps.values(), QuantizedLayer)):
             vars(module)["batch_invariant"] = batch_invariant
+
+
+def _choose_for_fp8(model: nn.Module, fp8: bool) -> bool:
+    """Whether any layer is chosen. Logits and a router's choices would show the rounding most."""
+    heads = [each.get_output_embeddings() for each in model.modules() if fp8 and hasattr(each, "get_output_embeddings")]
+    layers = {path: each for path, each in model.named_modules() if isinstance(each, Linear)}
+    for path, layer in layers.items():
+        is_suited = fp8 and layer not in heads and _fp8.suits(layer.in_features, layer.out_features)
+        layer._trains_in_fp8 = is_suited and not (is_router(model, path) or is_adapter(model, path))
+    return any(each._trains_in_fp8 for each in layers.values())
 
 
 def _is_reached(layer: nn.Module | None) -> bool:

@@ -20,7 +20,8 @@ TUNED, UNTUNED, UNSUPPORTED = "tuned", "untuned", "unsupported"
 
 TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # Other subclasses, such as quantised weights, have rules for torch's operators and none for ours.
-_KINDS = (Tensor, Parameter, FakeTensor, FunctionalTensor, *SHARDED_KINDS)
+LOCAL_KINDS = (Tensor, Parameter, FakeTensor, FunctionalTensor)
+_KINDS = (*LOCAL_KINDS, *SHARDED_KINDS)
 # Vendor libraries pad such matrices to a large tile, and ours are bound by memory on any chip.
 _SMALL_SIDE, _LARGE_BATCH = 32, 1024
 # Up to so many rows a product is bound by reading its weight. Beyond them, vendors' libraries are near the peak.

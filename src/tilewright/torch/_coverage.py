@@ -105,6 +105,7 @@ class _Counter(flop_counter.FlopCounterMode):  # type: ignore[misc]
             (_, name, why), operator = self._open[-1], str(packet)
             by, kind = OURS if operator.startswith(f"{OURS}.") else TORCH, re.search("attention|convolution", operator)
             why = why or ("it was asked for" if by == OURS else "it is outside any linear layer")
+            why = "fp8=True" if operator.endswith("fp8_matmul") else why
             problem, why = (kind[0], "we have no kernel for it") if kind else (_problem(operator, out, flops), why)
             key = name, operator, problem, by, why
             self.calls[key] += 1

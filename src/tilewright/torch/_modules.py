@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilewright.torch._activations import code_of
+from tilewright.torch import _fp8
+from tilewright.torch._activations import activate, code_of
 from tilewright.torch._interaction import checked_options, dot_interaction
 from tilewright.torch._warm import product
 
@@ -21,7 +22,7 @@ class Linear(nn.Linear):  # type: ignore[misc]
     """
 
     activation: str | None = None
-    batch_invariant = _is_selective = False  # as `accelerate` sets them
+    batch_invariant = _is_selective = _trains_in_fp8 = False  # as `accelerate` sets them
 
     def __init__(
         self,
@@ -42,6 +43,8 @@ class Linear(nn.Linear):  # type: ignore[misc]
             weight, bias = self._parameters["weight"], self._parameters["bias"]
         except KeyError:  # as after pruning, and under FSDP
             weight, bias = self.weight, self.bias
+        if self._trains_in_fp8 and _fp8.takes(input, weight, bias, self.training):
+            return activate(_fp8.linear(input, weight, bias, self.batch_invariant), self.activation)
         return product(input, weight, bias, self.activation, True, self.batch_invariant, self._is_selective)
 
     def extra_repr(self) -> str:

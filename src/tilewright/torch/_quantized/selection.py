@@ -26,7 +26,7 @@ def selected(model: nn.Module, scheme: Scheme, skip: str | Iterable[str] | None)
     skipped, tied = _skipped(model, skip), _tied(model)
     places, left = dict[str, Place](), defaultdict[str, list[str]](list)
     for path, module in model.named_modules():
-        if module in skipped or _is_router(model, path) or _is_adapter(model, path):
+        if module in skipped or is_router(model, path) or is_adapter(model, path):
             continue
         names = weight_names(module)
         if (
@@ -82,7 +82,7 @@ def _tied(model: nn.Module) -> set[int]:
     return {each for each, count in owners.items() if count > 1} | {id(parameters.get(name)) for name in later}
 
 
-def _is_router(model: nn.Module, path: str) -> bool:
+def is_router(model: nn.Module, path: str) -> bool:
     """A "gate" is one only beside experts: elsewhere it is half of a gated feed-forward layer."""
     above, _, name = path.rpartition(".")
     parent = model.get_submodule(above)
@@ -93,7 +93,7 @@ def _is_router(model: nn.Module, path: str) -> bool:
     return has_experts and name.endswith(("gate", "gating", "gating_network", "wg"))
 
 
-def _is_adapter(model: nn.Module, path: str) -> bool:
+def is_adapter(model: nn.Module, path: str) -> bool:
     """Whether it lies in what peft has added to train."""
     module = model
     for name in path.split(".") if path else ():

@@ -18,7 +18,7 @@ def operation(name: str, *operands: object, **options: object) -> Any:
     if name not in OPERATIONS:
         raise TraceError(f"tw.fuse has no operation '{name}': see tw.ops for those that it has")
     for each in (*operands, *options.values()):
-        if isinstance(each, Operand) and each.intercept:
+        if isinstance(each, Proxy) and each.intercept:
             return each.intercept(name, operands, options)
     return OPERATIONS[name](*operands, **options)
 
@@ -27,11 +27,11 @@ def operator_for(name: str, *, reflected: bool = False) -> Callable[..., Any]:
     return lambda *operands: operation(name, *(operands[::-1] if reflected else operands))
 
 
-def _in_place(name: str) -> Callable[[Operand, object], Any]:
+def _in_place(name: str) -> Callable[[Proxy, object], Any]:
     return lambda self, other: self.updated(name, other)
 
 
-class Operand(ABC):
+class Proxy(ABC):
     """A value inside a fused function."""
 
     shape: tuple[int, ...]
@@ -39,11 +39,11 @@ class Operand(ABC):
     intercept: ClassVar[Callable[..., Any] | None] = None  # takes the place of each operation that it is part of
 
     @abstractmethod
-    def copied(self) -> Operand:
+    def copied(self) -> Proxy:
         """One that `+=` may change, and leave this alone."""
 
     @abstractmethod
-    def updated(self, name: str, other: object) -> Operand:
+    def updated(self, name: str, other: object) -> Proxy:
         """`y += x` gives y a new value of its old type."""
 
     __add__, __radd__ = operator_for("add"), operator_for("add", reflected=True)
