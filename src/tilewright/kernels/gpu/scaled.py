@@ -26,10 +26,10 @@ class ScaledMainloop(WaveMainloop):
         return [each for depth in self._depths for side in sides for each in side.scale_codes(layout, start + depth)]
 
     def multiply_add(self, step: Stage) -> None:
-        step.refill()
         k, mma, scales = self._k, self._mma, iter([each.value for each in self._scales])
         for held, later in zip(self._scales, self._read_scales(step.start + self._depth), strict=True):
             held.value = later
+        step.refill()
         for depth in self._depths:
             lefts, rights = (
                 [

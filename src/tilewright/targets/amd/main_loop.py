@@ -9,7 +9,7 @@ _KINDS = {  # the first that matches counts
     "copies": r"v_(accvgpr|readlane|writelane|readfirstlane)|v_mov_b\d+\w* v\S+ s",
     "arithmetic": r"v_",
     "LDS": r"ds_",
-    "scratch": r"scratch_|buffer_(load|store).* s\[0:3\]",  # older chips reach it through the first descriptor
+    "scratch": r"scratch_|buffer_(load|store).* off, s\[0:3\]",  # older chips spill through the first descriptor
     "global": r"(global|buffer|flat)_",
     "waits": r"s_waitcnt|s_wait_\w+cnt",
     "barriers": r"s_barrier(_wait|$)",
