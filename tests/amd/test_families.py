@@ -5,7 +5,8 @@ from contextlib import suppress
 
 import pytest
 
-from tilewright.cli.self_test.checks import CROWDED_SPLIT, NotHereError, WrongResultError, checks_for
+from tilewright.cli.self_test.checks import CROWDED_SPLIT, checks_for
+from tilewright.cli.self_test.comparing import NotHereError, WrongResultError
 from tilewright.cli.self_test.site import Site
 from tilewright.targets import assembling_target, running_target
 from tilewright.targets.amd.chips import AMD_CHIPS

@@ -7,7 +7,8 @@ import pytest
 from llvmlite import ir
 
 from tilewright.builder.fragments import LaneLayout, down
-from tilewright.cli.self_test.checks import NotHereError, WrongResultError, checks_for
+from tilewright.cli.self_test.checks import CROWDED_SPLIT, checks_for
+from tilewright.cli.self_test.comparing import NotHereError, WrongResultError
 from tilewright.cli.self_test.site import Site
 from tilewright.targets import assembling_target, running_target
 from tilewright.targets.amd import buffers
@@ -38,7 +39,10 @@ def run(name):
 
 
 @pytest.mark.parametrize(("chip", "check"), CHECKS)
-def test_the_self_test_passes(emulate, chip, check):
+def test_the_self_test_passes(emulate, monkeypatch, chip, check):
+    """Its split-K is cut short, since workgroups cannot race here."""
+    for name, value in {"sizes": (40, 48, 4096), "times": 2}.items():
+        monkeypatch.setitem(CROWDED_SPLIT, name, value)
     runtime = emulate(chip)
     try:
         run(check)

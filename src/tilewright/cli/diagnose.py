@@ -14,7 +14,7 @@ from typer import Argument
 from tilewright.bench.logs.flags import printable
 from tilewright.cli import flags, records
 from tilewright.cli.saving import check_destinations
-from tilewright.cli.terminal import FAULT, console, fail, finish, reading_the_call, remark
+from tilewright.cli.terminal import FAULT, console, fail, finish, reading_the_call, remark, work_through
 from tilewright.targets.cache import write_atomically
 
 COMMAND = (sys.executable, "-m", "tilewright")
@@ -33,10 +33,8 @@ def diagnose(
         check_destinations([file])
     on_target = ["--target", target] if target else []
     steps = {"self_test": ["info", "--self-test"], "bench": ["bench", "--suite", suite or "quick"]}
-    parts = dict[str, dict[str, Any]]()
-    with suppress(KeyboardInterrupt):
-        for name, words in steps.items():
-            parts[name] = _part([*words, *on_target, "--json"])
+    done = work_through(list(steps), lambda name: _part([*steps[name], *on_target, "--json"]))
+    parts = dict(zip(steps, done, strict=False))
     interrupted = len(parts) < len(steps)
     report = records.document("diagnose", versions=records.versions(), **parts, interrupted=interrupted)
     try:

@@ -6,7 +6,8 @@ from typing import Any
 
 from rich.text import Text
 
-from tilewright.cli.self_test.checks import Check, NotHereError, checks_for
+from tilewright.cli.self_test.checks import Check, checks_for
+from tilewright.cli.self_test.comparing import NotHereError
 from tilewright.cli.self_test.site import Site
 from tilewright.cli.terminal import console, work_through
 from tilewright.targets.target import Target

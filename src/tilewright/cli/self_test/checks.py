@@ -27,27 +27,26 @@ from tilewright.arrays.dtypes import (
     i8,
 )
 from tilewright.arrays.libraries import gpu_kind
+from tilewright.cli.self_test import models
+from tilewright.cli.self_test.comparing import (
+    NotHereError,
+    WrongResultError,
+    compare,
+    factors,
+    normal,
+    whole_numbers,
+    wide,
+)
 from tilewright.cli.self_test.site import Array, Site
 from tilewright.formats.schemes import SCHEMES
 from tilewright.kernels import instances_for
-from tilewright.products.gated import Gate, GatedMatmul
-from tilewright.runtime.dispatch import run
 from tilewright.targets.chips import Gpu
 from tilewright.targets.device import GpuDevice
 from tilewright.targets.target import Target
 
 _RAGGED = (72, 88, 144)  # M, N and K that end inside a tile
 CROWDED_SPLIT: dict[str, Any] = {"sizes": (128, 128, 4096), "times": 8, "split_k": 29}
-_GROUPS = np.array([5, 0, 37, 3], np.int32)  # of 48 rows
 _LAYOUTS = ("NT", "NN", "TN", "TT")
-
-
-class NotHereError(Exception):
-    """A check does not apply to this machine."""
-
-
-class WrongResultError(Exception):
-    pass
 
 
 class Check(NamedTuple):
@@ -87,13 +86,15 @@ def checks_for(target: Target) -> Iterator[Check]:
     for turn, scheme in enumerate(SCHEMES):
         for rows, dtype in ((3, (bf16, f16)[turn % 2]), (40, (f16, bf16)[turn % 2])):
             name = f"{scheme}, prepacked, by {rows} rows of {dtype}"
-            yield Check("Weights", name, partial(_weights, scheme=scheme, dtype=dtype, rows=rows))
-    yield Check("Weights", "uint4 as it is stored", partial(_weights, scheme="uint4", prepacked=False))
+            yield Check("Weights", name, partial(models.weights, scheme=scheme, dtype=dtype, rows=rows))
+    yield Check("Weights", "uint4 as it is stored", partial(models.weights, scheme="uint4", prepacked=False))
     for dtype in (bf16, f32):
-        yield Check("Groups", f"of rows, in {dtype}", partial(_groups_of_rows, dtype=dtype))
-    yield Check("Groups", "along K, in f16", _groups_along_k)
+        yield Check("Groups", f"of rows, in {dtype}", partial(models.groups_of_rows, dtype=dtype))
+    yield Check("Groups", "along K, in f16", models.groups_along_k)
     for scheme in ("bf16", "int4", "mxfp4"):
-        yield Check("Experts", f"gate, up and down in {scheme}", partial(_experts, scheme=scheme))
+        yield Check("Experts", f"gate, up and down in {scheme}", partial(models.experts, scheme=scheme))
+    yield Check("Experts", "routing", models.routing)
+    yield Check("Triangles", "syrk in f32", _triangle)
     for dtype in (f16, f32):
         yield Check("Element-wise", f"{dtype}, with a transposed operand", partial(_element_wise, dtype=dtype))
     for dtype in (bf16, f32):
@@ -107,48 +108,20 @@ def checks_for(target: Target) -> Iterator[Check]:
         yield Check("torch", "on a stream of its own, and in a graph", _with_torch)
 
 
-def _whole_numbers(shape: tuple[int, ...], dtype: DType, seed: int = 0) -> Array:
-    real, imaginary = np.random.default_rng(seed).integers(-2, 3, (2, *shape))
-    return np.asarray(real + 1j * imaginary if dtype.is_complex else real.astype(float)).astype(dtype.numpy)
-
-
-def _normal(shape: tuple[int, ...], dtype: DType, seed: int = 0) -> Array:
-    return np.random.default_rng(seed).standard_normal(shape).astype(dtype.numpy)
-
-
-def _wide(array: Array) -> Array:
-    return array.astype(complex if array.dtype.kind == "c" else float)
-
-
-def _compare(got: Array, expected: Array, tolerance: float = 0) -> None:
-    got, expected = _wide(got), _wide(expected)
-    if (wrong := ~np.isclose(got, expected, tolerance, tolerance, equal_nan=True)).any():
-        first = tuple(map(int, np.argwhere(wrong)[0]))
-        raise WrongResultError(
-            f"{wrong.sum()} of {wrong.size} are wrong; {list(first)} is {got[first]}, not {expected[first]}"
-        )
-
-
-def _factors(sizes: tuple[int, ...], dtype: DType, layout: str = "NT") -> tuple[Array, Array]:
-    *batch, m, n, k = sizes
-    a, b = _whole_numbers((*batch, m, k), dtype, 1), _whole_numbers((*batch, k, n), dtype, 2)
-    return a if layout[0] == "N" else a.mT.copy().mT, b if layout[1] == "N" else b.mT.copy().mT
-
-
 def _product(
     site: Site, dtype: DType, sizes: tuple[int, ...] = _RAGGED, layout: str = "NT", times: int = 1, **options: Any
 ) -> None:
     """Each turn has other values, so that nothing left by the one before can pass for its result."""
-    a, b = _factors(sizes, dtype, layout)
+    a, b = factors(sizes, dtype, layout)
     for _ in range(times):
-        expected = _wide(a) @ _wide(b)
+        expected = wide(a) @ wide(b)
         out = site.put(np.full(expected.shape, 12345, accumulator_for(dtype, dtype).numpy))
-        _compare(site.get(tw.matmul(site.put(a), site.put(b), out=out, target=site.target.name, **options)), expected)
+        compare(site.get(tw.matmul(site.put(a), site.put(b), out=out, target=site.target.name, **options)), expected)
         a = np.roll(a, 1, -1)
 
 
 def _supported(site: Site, dtype: DType, sizes: tuple[int, ...], layout: str = "NT") -> list[str]:
-    a, b = map(site.put, _factors(sizes, dtype, layout))
+    a, b = map(site.put, factors(sizes, dtype, layout))
     out_dtype = accumulator_for(dtype, dtype).name
     return [each.name for each in tw.instances(a, b, out_dtype=out_dtype, target=site.target.name)]
 
@@ -159,9 +132,9 @@ def _instance(site: Site, name: str) -> None:
         if name in _supported(site, *problem):
             return _product(site, *problem, instance=name)
     for rows in (3, 40):
-        x, (weight, _) = site.put(_whole_numbers((rows, 256), bf16)), _weight(site, "int4", (128, 256))
+        x, (weight, _) = site.put(whole_numbers((rows, 256), bf16)), models.weight(site, "int4", (128, 256))
         if any(each.name == name for each in tw.instances(x, weight.T, out_dtype="f32", target=site.target.name)):
-            return _weights(site, "int4", rows=rows, instance=name)
+            return models.weights(site, "int4", rows=rows, instance=name)
     raise NotHereError("it takes none of the problems here")
 
 
@@ -179,7 +152,7 @@ def _tiny(site: Site, dtype: DType) -> None:
 
 
 def _epilogue(site: Site, activation: str) -> None:
-    a, b, bias = _normal((24, 32), bf16, 1), _normal((32, 40), bf16, 2), _normal((40,), bf16, 3)
+    a, b, bias = normal((24, 32), bf16, 1), normal((32, 40), bf16, 2), normal((40,), bf16, 3)
     terms: dict[str, Any] = {"alpha": 0.25, "activation": activation}
     result = tw.matmul(site.put(a), site.put(b), bias=site.put(bias), target=site.target.name, **terms)
     if not (verdict := tw.check.verify(a, b, site.get(result), bias=bias, **terms)):
@@ -188,32 +161,32 @@ def _epilogue(site: Site, activation: str) -> None:
 
 def _every_code(site: Site, dtype: DType) -> None:
     codes, one = np.arange(256, dtype=np.uint8).view(dtype.numpy).reshape(256, 1), np.ones((1, 1), np.float32)
-    _compare(site.get(tw.matmul(site.put(codes), site.put(one), target=site.target.name)), codes)
+    compare(site.get(tw.matmul(site.put(codes), site.put(one), target=site.target.name)), codes)
 
 
 def _quantise(site: Site, dtype: DType, **options: Any) -> None:
     """Every device rounds as the CPU does."""
-    x = _normal((40, 256), f32)
+    x = normal((40, 256), f32)
     on_cpu = tw.quantize(x, dtype.name, **options)
     on_site = tw.quantize(site.put(x), dtype.name, target=site.target.name, **options)
-    _compare(site.get(on_site.scale), on_cpu.scale)
-    _compare(site.get(on_site.data), on_cpu.data)
-    _compare(on_cpu.dequantize(), x, 0.15)
+    compare(site.get(on_site.scale), on_cpu.scale)
+    compare(site.get(on_site.data), on_cpu.data)
+    compare(on_cpu.dequantize(), x, 0.15)
 
 
 def _scaled_product(site: Site) -> None:
-    (a, b), scales = _factors((24, 40, 128), e4m3), 2 ** _whole_numbers((24, 4), f32)
+    (a, b), scales = factors((24, 40, 128), e4m3), 2 ** whole_numbers((24, 4), f32)
     left = tw.Quantized(site.put(a), site.put(scales), (1, 32))
     result = tw.matmul(left, site.put(b), out_dtype="f32", target=site.target.name)
-    _compare(site.get(result), (_wide(a) * scales.repeat(32, 1)) @ _wide(b))
+    compare(site.get(result), (wide(a) * scales.repeat(32, 1)) @ wide(b))
 
 
 def _mx_product(site: Site, types: tuple[DType, DType]) -> None:
     """On the instruction that applies the scales itself, where there is one."""
 
     def factor(rows: int, dtype: DType, seed: int) -> tuple[tw.Quantized, Array]:
-        codes, powers = _whole_numbers((rows, 288), dtype.plain, seed), _whole_numbers((rows, 9), i8, seed + 2) // 2
-        values, scales = _wide(codes) * 2.0 ** powers.repeat(32, 1), (powers.view(np.uint8) + 127).view(e8m0.numpy)
+        codes, powers = whole_numbers((rows, 288), dtype.plain, seed), whole_numbers((rows, 9), i8, seed + 2) // 2
+        values, scales = wide(codes) * 2.0 ** powers.repeat(32, 1), (powers.view(np.uint8) + 127).view(e8m0.numpy)
         if dtype.is_packed:
             codes = codes.view(np.uint8)[:, ::2] | codes.view(np.uint8)[:, 1::2] << 4
         return tw.Quantized(site.put(codes), site.put(scales), (1, 32)), values
@@ -221,98 +194,42 @@ def _mx_product(site: Site, types: tuple[DType, DType]) -> None:
     (a, left), (b, right) = factor(24, types[0], 1), factor(40, types[1], 2)
     options: dict[str, Any] = {"out_dtype": "f32", "target": site.target.name}
     name = next((each.name for each in tw.instances(a, b.T, **options) if each.name.endswith("_mx")), None)
-    _compare(site.get(tw.matmul(a, b.T, instance=name, **options)), left @ right.T)
+    compare(site.get(tw.matmul(a, b.T, instance=name, **options)), left @ right.T)
 
 
-def _compare_rounded(got: Array, expected: Array) -> None:
-    """For weights that may be rounded to 16 bits. One missing term of 256 is four times this tolerance."""
-    typical = np.sqrt(np.mean(expected**2))
-    _compare(got / typical, expected / typical, 0.015)
-
-
-def _weight(
-    site: Site, scheme: str, shape: tuple[int, ...], dtype: DType = bf16, prepacked: bool = True
-) -> tuple[tw.Quantized, Array]:
-    """A weight that the CPU has quantised, on the site; and its values."""
-    format = SCHEMES[scheme].format(dtype)
-    codes = format.dtype.name.removesuffix("x2")
-    q = tw.quantize(_normal(shape, f32, 4), codes, block=format.block, scale_dtype=format.scale_dtype.name)
-    extras = {name: site.put(part) for name in ("zero", "tensor_scale") if (part := getattr(q, name)) is not None}
-    there = tw.Quantized(site.put(q.data), site.put(q.scale), q.block, dtype=q.dtype, **extras)
-    return tw.prepack(there, target=site.target.name) if prepacked else there, q.dequantize("f64")
-
-
-def _weights(
-    site: Site, scheme: str, dtype: DType = bf16, rows: int = 3, prepacked: bool = True, **options: Any
-) -> None:
-    x, (weight, values) = _whole_numbers((rows, 256), dtype), _weight(site, scheme, (128, 256), dtype, prepacked)
-    result = tw.matmul(site.put(x), weight.T, out_dtype="f32", target=site.target.name, **options)
-    _compare_rounded(site.get(result), _wide(x) @ values.T)
-
-
-def _by_group(x: Array, matrices: Array) -> Array:
-    """Rows past the last group give zeros."""
-    parts = np.split(_wide(x), _GROUPS.cumsum())
-    return np.vstack(
-        [part @ each for part, each in zip(parts, [*_wide(matrices), 0 * _wide(matrices[0])], strict=True)]
-    )
-
-
-def _groups_of_rows(site: Site, dtype: DType) -> None:
-    x, matrices = _whole_numbers((48, 72), dtype, 1), _whole_numbers((len(_GROUPS), 40, 72), dtype, 2).mT
-    options: dict[str, Any] = {"sizes": site.put(_GROUPS), "out_dtype": "f32", "target": site.target.name}
-    _compare(site.get(tw.grouped_matmul(site.put(x), site.put(matrices), **options)), _by_group(x, matrices))
-
-
-def _groups_along_k(site: Site) -> None:
-    (a, b), ends = _factors((24, 40, 48), f16, "TN"), _GROUPS.cumsum()
-    result = tw.grouped_matmul(site.put(a), site.put(b), ends=site.put(ends), out_dtype="f32", target=site.target.name)
-    stretches = map(slice, ends - _GROUPS, ends)
-    _compare(site.get(result), np.stack([_wide(a[:, each]) @ _wide(b[each]) for each in stretches]))
-
-
-def _experts(site: Site, scheme: str) -> None:
-    """The two products of a layer of experts. The first has the gate as its epilogue, where the model chooses that."""
-    x, sizes, target = _whole_numbers((48, 256), bf16) / bf16.numpy.type(16), site.put(_GROUPS), site.target.name
-    if scheme in SCHEMES:
-        quantised, values = _weight(site, scheme, (len(_GROUPS), 64, 256))
-        weights, values = quantised.T, values.mT
-    else:
-        weights = site.put(values := _normal((len(_GROUPS), 64, 256), bf16).mT)
-    both = _by_group(x, values)
-    result = tw.grouped_matmul(site.put(x), weights, sizes=sizes, out_dtype="f32", target=target)
-    _compare_rounded(site.get(result), both)
-    settings = Gate("silu"), (), target, "f32", None, "default", None, False, None
-    if (gated := run(GatedMatmul, {"a": site.put(x), "b": weights, "sizes": sizes}, (), settings)) is not None:
-        gate, up = np.split(site.get(result), 2, 1)
-        _compare_rounded(site.get(gated), gate / (1 + np.exp(-gate)) * up)
+def _triangle(site: Site) -> None:
+    """BLAS reads both arrays as their transposes."""
+    a, c = whole_numbers((48, 72), f32, 1), whole_numbers((72, 72), f32, 2)
+    handle, out = tw.blas.Handle(site.target.device, target=site.target.name), site.put(c.flatten())
+    tw.blas.ssyrk(handle, "U", "N", 72, 48, 1, site.put(a.ravel()), 72, 2, out, 72)
+    compare(site.get(out).reshape(c.shape), np.where(np.tri(72), wide(a).T @ a + 2 * c, c))
 
 
 def _element_wise(site: Site, dtype: DType) -> None:
-    x, y = _whole_numbers((72, 88), dtype, 1), _whole_numbers((88, 72), dtype, 2).T
+    x, y = whole_numbers((72, 88), dtype, 1), whole_numbers((88, 72), dtype, 2).T
     fused = tw.fuse(lambda x, y, scale: tw.ops.relu(x * y) + scale * x, target=site.target.name)
-    _compare(site.get(fused(site.put(x), site.put(y), 0.5)), np.maximum(x * y, 0) + 0.5 * x)
+    compare(site.get(fused(site.put(x), site.put(y), 0.5)), np.maximum(x * y, 0) + 0.5 * x)
 
 
 def _swiglu(site: Site, dtype: DType) -> None:
-    (x, gate), up = _factors((24, 40, 64), dtype, "NN"), _whole_numbers((64, 40), dtype, 3)
+    (x, gate), up = factors((24, 40, 64), dtype, "NN"), whole_numbers((64, 40), dtype, 3)
     fused = tw.fuse(lambda x, gate, up: tw.ops.silu(x @ gate) * (x @ up), target=site.target.name)
-    gated, raised = _wide(x) @ _wide(gate), _wide(x) @ _wide(up)
-    _compare(site.get(fused(*map(site.put, (x, gate, up)))), gated / (1 + np.exp(-gated)) * raised, 0.01)
+    gated, raised = wide(x) @ wide(gate), wide(x) @ wide(up)
+    compare(site.get(fused(*map(site.put, (x, gate, up)))), gated / (1 + np.exp(-gated)) * raised, 0.01)
 
 
 def _interaction(site: Site, dtype: DType) -> None:
-    x = _whole_numbers((5, 27, 32), dtype)
-    products = (_wide(x) @ _wide(x).mT)[:, *np.tril_indices(27, -1)]
-    _compare(site.get(tw.dot_interaction(site.put(x), target=site.target.name)), np.hstack([x[:, 0], products]))
+    x = whole_numbers((5, 27, 32), dtype)
+    products = (wide(x) @ wide(x).mT)[:, *np.tril_indices(27, -1)]
+    compare(site.get(tw.dot_interaction(site.put(x), target=site.target.name)), np.hstack([x[:, 0], products]))
 
 
 def _interaction_backward(site: Site, dtype: DType) -> None:
-    x, grad, lower = _whole_numbers((5, 27, 32), dtype), _whole_numbers((5, 32 + 351), dtype, 1), np.zeros((5, 27, 27))
+    x, grad, lower = whole_numbers((5, 27, 32), dtype), whole_numbers((5, 32 + 351), dtype, 1), np.zeros((5, 27, 27))
     lower[:, *np.tril_indices(27, -1)] = grad[:, 32:]
     grad_x, grad_dense = tw.dot_interaction_backward(site.put(x), site.put(grad), target=site.target.name)
-    _compare(site.get(grad_x), (lower + lower.mT) @ _wide(x))
-    _compare(site.get(grad_dense), grad[:, :32])
+    compare(site.get(grad_x), (lower + lower.mT) @ wide(x))
+    compare(site.get(grad_dense), grad[:, :32])
 
 
 def _own_kernel(site: Site) -> None:
@@ -321,9 +238,9 @@ def _own_kernel(site: Site) -> None:
         pair = x.load(2 * k.thread, 2)
         out[2 * k.thread] = k.fma(k.shuffle_xor(pair, 5), k.shuffle(pair, k.lane // 32 * 32), pair)
 
-    x, threads = _whole_numbers((128, 2), f16), np.arange(128)
+    x, threads = whole_numbers((128, 2), f16), np.arange(128)
     shuffled(site.put(x.ravel()), out := site.put(np.zeros(256, np.float16)), groups=1, target=site.target.name)
-    _compare(site.get(out), (x[threads ^ 5] * x[threads // 32 * 32] + x).ravel())
+    compare(site.get(out), (x[threads ^ 5] * x[threads // 32 * 32] + x).ravel())
 
 
 def _with_torch(site: Site) -> None:
@@ -331,12 +248,12 @@ def _with_torch(site: Site) -> None:
     torch, (kind, number) = sys.modules.get("torch"), site.target.device
     if torch is None or gpu_kind(torch) != kind or not torch.cuda.is_available():
         raise NotHereError("no build of torch for this GPU is installed")
-    a, b = _factors((64, 64, 2048), f32)
+    a, b = factors((64, 64, 2048), f32)
     with torch.cuda.device(number), torch.cuda.stream(stream := torch.cuda.Stream()):
         left, right = (torch.from_numpy(each).cuda() for each in (a, b))
-        _compare(tw.matmul(left, right, split_k=11).cpu().numpy(), a @ b)
+        compare(tw.matmul(left, right, split_k=11).cpu().numpy(), a @ b)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
             result = tw.matmul(left, right, split_k=11)
         left.neg_()
         graph.replay()
-        _compare(result.cpu().numpy(), -a @ b)
+        compare(result.cpu().numpy(), -a @ b)
