@@ -2,6 +2,7 @@ import gc
 import os
 from collections import defaultdict
 from pathlib import Path
+from zlib import crc32
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,7 +11,7 @@ import tilewright as tw
 from tilewright.targets.nvidia.driver import device_count
 
 from small_tiles import small_tiles  # noqa: F401, a fixture
-from support import BACKENDS, GPU_LIBRARIES, Backend
+from support import BACKENDS, EVERYTHING, GPU_LIBRARIES, Backend
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # else JAX takes most of the GPU's memory
 gc.set_threshold(50_000)  # generating a kernel makes many objects, and the collector would take an eighth of the time
@@ -22,11 +23,10 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-simulator", action="store_true", help="Run each case on every simulated chip.")
     parser.addoption("--amx", action="store_true", help="Run AMX on this processor, if it has it.")
 
 
-def take_turns(config, items):
+def out_of_turn(items):
     """A case that runs on several simulated chips keeps one of them, and the next case the next."""
     cases = defaultdict(list)
     for item in items:
@@ -34,14 +34,24 @@ def take_turns(config, items):
         is_own = item.get_closest_marker("every_simulator") or item.path.parent.name in ("amd", "builder")
         if (name := str(given.get("backend"))).startswith("sim:") and not is_own:
             cases[item.nodeid.replace(name, "")].append(item)
-    dropped = {each for turn, case in enumerate(cases.values()) for each in case if each is not case[turn % len(case)]}
-    config.hook.pytest_deselected(items=list(dropped))
-    items[:] = [item for item in items if item not in dropped]
+    return {each for turn, case in enumerate(cases.values()) for each in case if each is not case[turn % len(case)]}
+
+
+def out_of_sample(items):
+    """A test marked `sampled(n)` keeps one in n of the cases that need no GPU."""
+    cases = defaultdict(list)
+    for item in items:
+        if (marker := item.get_closest_marker("sampled")) and not item.get_closest_marker("gpu"):
+            cases[item.function, *marker.args].append(item)
+    shuffled = {key: sorted(own, key=lambda item: crc32(item.name.encode())) for key, own in cases.items()}
+    return {item for (_, step), own in shuffled.items() for number, item in enumerate(own) if number % step}
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--every-simulator"):
-        take_turns(config, items)
+    for choose in () if EVERYTHING else (out_of_turn, out_of_sample):
+        dropped = choose(items)
+        config.hook.pytest_deselected(items=list(dropped))
+        items[:] = [item for item in items if item not in dropped]
     if not device_count():
         for item in items:
             if item.get_closest_marker("gpu"):

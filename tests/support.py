@@ -23,6 +23,7 @@ from tilewright.runtime.plan import Plan
 from tilewright.targets import GPUS, assembling_target, running_target
 from tilewright.targets.launch import Address, KernelSpec, Launch
 
+EVERYTHING = bool(os.environ.get("TILEWRIGHT_TEST_ALL"))  # where CI takes a sample
 f16, bf16, f32, f64 = np.float16, ml_dtypes.bfloat16, np.float32, np.float64
 c64, c128, i8, i32 = np.complex64, np.complex128, np.int8, np.int32
 e4m3, e5m2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2

@@ -155,6 +155,7 @@ def test_every_instance_on_ragged_edges(backend):
     assert all("registers" in reason for reason in left.values()), left
 
 
+@pytest.mark.sampled(2)
 @on(*CPUS[:1])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("sizes", [(1100, 1300, 700), (20, 5000, 1100), (3000, 7, 5000)])
@@ -200,6 +201,7 @@ def test_operands_too_large_to_repack_at_once_go_in_parts(backend, monkeypatch):
     assert_product(backend.matmul(a, b, out=poisoned((3, 901, 1003), f16), instance=names[0]), a, b)
 
 
+@pytest.mark.sampled(2)
 @on("cpu", "sim:sm_90", TORCH_GPU)
 @pytest.mark.parametrize("dtype", [bf16, f32, f64])
 @pytest.mark.parametrize("split_k", [None, 3])

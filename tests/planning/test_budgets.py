@@ -8,6 +8,7 @@ from tilewright.targets import assembling_target
 from support import plan_for, run_python
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("chip", "dtype", "layout", "axis"),
     [

@@ -8,7 +8,7 @@ from weights import MEANINGS, SCHEMES, WeightScheme, assembled, e8m0, prepacked,
 import tilewright as tw
 
 from quantized import in_turns, to_host
-from support import GPU_LIBRARIES, Backend, bf16, e4m3, f16, f32, f64, poisoned
+from support import EVERYTHING, GPU_LIBRARIES, Backend, bf16, e4m3, f16, f32, f64, poisoned
 
 HOPPER = ("direct_8x32_w4", "hopper_decoding_sliced_16x128", "hopper_decoding_128x128", "tiled_64x64x128B_w2x2x1")
 SIMULATED = [*(("sim:sm_90", name) for name in HOPPER), ("sim:sm_80", None), ("sim:gfx942", None)]
@@ -18,11 +18,11 @@ def pytest_generate_tests(metafunc):
     """A GPU and the CPU take every scheme. The simulated kernels take turns, unless all are asked for."""
     if "instance" not in metafunc.fixturenames:
         return
-    rows, takes_all = [], metafunc.config.getoption("--every-simulator")
+    rows = []
     for turn, name in enumerate(SCHEMES):
         own = f16 if SCHEMES[name].scale is f16 else bf16
-        for site in SIMULATED if takes_all else [SIMULATED[turn % len(SIMULATED)]]:
-            rows += [(*site, name, dtype) for dtype in ((f16, bf16) if takes_all else (own,))]
+        for site in SIMULATED if EVERYTHING else [SIMULATED[turn % len(SIMULATED)]]:
+            rows += [(*site, name, dtype) for dtype in ((f16, bf16) if EVERYTHING else (own,))]
         rows.append(("cpu", None, name, (own, f32)[turn % 2]))
         on_gpu = [*(("torch", each, name, own) for each in HOPPER), (GPU_LIBRARIES[turn % 2], None, name, f16)]
         rows += [pytest.param(*each, marks=pytest.mark.gpu) for each in on_gpu]

@@ -60,6 +60,7 @@ def in_turn(chip, name, number, size):
     return next(filter(None, plans), None)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("number", "name"), list(enumerate(names("sm_90", "hopper"))))
 def test_hoppers_instances_assemble_without_spills(number, name, tmp_path):
     plan = in_turn("sm_90", name, number, 1024)
@@ -73,6 +74,7 @@ SCHEMES = [("int4", "bf16"), ("uint4", "f16"), ("mxfp4", "bf16"), ("nvfp4", "f16
 DECODING = [each.name for each in instances_for(GPUS["sm_90"]) if each.name.startswith(FOR_WEIGHTS)]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("number", "name"), list(enumerate(DECODING)))
 def test_the_instances_for_weights_assemble_without_spills(number, name, tmp_path):
     chip = "sm_80" if name.startswith("direct") and number % 2 else "sm_90"
@@ -82,6 +84,7 @@ def test_the_instances_for_weights_assemble_without_spills(number, name, tmp_pat
     assert ("mma.sync" if name.startswith("direct") else "wgmma.mma_async") in assemble(plan, tmp_path)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("number", "name"), list(enumerate(names("sm_80", "tiled"))))
 def test_the_fragment_family_assembles_without_spills(number, name, tmp_path):
     chips = ("sm_80", "sm_90", "sm_89", "sm_80")[number % 3 :]

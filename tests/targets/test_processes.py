@@ -10,7 +10,7 @@ import stress
 
 import processes
 from processes import isolated
-from support import run_python
+from support import EVERYTHING, run_python
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc, or sets an affinity mask")
 
@@ -142,7 +142,7 @@ def test_ctrl_c_in_a_threaded_product_arrives_and_leaves_the_pool_whole():
 
 @on_linux
 def test_memory_stays_flat_over_many_calls():
-    isolated(processes.repeat_one_call, 100_000 if os.environ.get("TILEWRIGHT_TEST_ALL") else 20_000)
+    isolated(processes.repeat_one_call, 100_000 if EVERYTHING else 20_000)
 
 
 @on_linux

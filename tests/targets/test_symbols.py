@@ -5,7 +5,6 @@ cases that would tempt it most. TILEWRIGHT_TEST_ALL=1 compiles every family with
 """
 
 import operator
-import os
 import struct
 import sys
 from dataclasses import replace
@@ -22,11 +21,10 @@ from tilewright.targets.host.chips import CPUS
 from tilewright.targets.launcher import builtin
 from tilewright.targets.llvm import Backend
 
-from support import LAYOUTS, laid_out
+from support import EVERYTHING, LAYOUTS, laid_out
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="objects are ELF files only on Linux")
 
-EVERYTHING = bool(os.environ.get("TILEWRIGHT_TEST_ALL"))
 CHIPS = ("neon", "sse2")
 FLOATS = ("f16", "bf16", "f32", "f64")
 DTYPES = {dtype.name: dtype for dtype in ELEMENT_TYPES}
