@@ -26,20 +26,20 @@ def run(backend, function, *arrays, **options):
 def expected(x, block):
     """The codes and the scales, and the values that they stand for."""
     (rows, columns), (tall, wide) = x.shape, block
-    padded = np.pad(x.astype("f8"), ((0, -rows % tall), (0, -columns % wide)))
+    padded = np.pad(x.astype(f32), ((0, -rows % tall), (0, -columns % wide)))
     largest = abs(padded).reshape(-1, tall, padded.shape[1] // wide, wide).max((1, 3))
-    scales = np.where(np.isfinite(largest), 2 ** np.ceil(np.log2(np.maximum(largest / 448, 2.0**-126))), np.nan)
+    scales = np.where(np.isfinite(largest), np.maximum(largest / 448, 2.0**-126), np.nan)
     spread = scales.repeat(tall, 0).repeat(wide, 1)[:rows]
-    codes = (padded[:rows] / spread).astype(e4m3)
+    codes = (padded[:rows] * (1 / spread)).astype(e4m3)
     return codes, scales.astype(f32), codes.astype("f8") * spread
 
 
 @on("cpu", "sim:sm_90", TORCH_GPU)
 @pytest.mark.parametrize(("dtype", "blocks"), [(bf16, INPUT), (f32, GRADIENT)], ids=["input", "gradient"])
-def test_both_sides_have_the_nearest_codes_under_the_least_scales(backend, dtype, blocks):
+def test_both_sides_have_the_nearest_codes_under_their_blocks_scales(backend, dtype, blocks):
     sizes = 2.0 ** np.random.default_rng(0).integers(-6, 6, (131, 1))
     x = (normal((131, 160), f32) * sizes).astype(dtype)[:, 8:144]
-    x[2, :128], x[3, :3], x[4, :3], x[5] = 0, (7168, 1, 1), (7200, 1, 1), 2.0**-125  # 7168 is 448 * 16
+    x[2, :128], x[3, 0], x[5] = 0, 7200, 2.0**-125
     x[130, 1], x[129, 130] = np.nan, -np.inf
     found = run(backend, fp8.cast, x, straight=blocks[0], turned=blocks[1])
     for matrix, block, codes, scales in zip((x, x.T), blocks, found[::2], found[1::2], strict=True):

@@ -16,12 +16,12 @@ pytestmark = pytest.mark.usefixtures("small_tiles")
 
 def in_fp8(x, tall):
     """Its values in f64, after rounding in blocks of so many rows by 128 columns."""
-    result = x.detach().double().clone()
+    result = x.detach().double().cpu()  # where torch divides exactly
     for strip in result.split(tall):
         for block in strip.split(128, 1):
-            scale = 2 ** (block.abs().max() / 448).log2().ceil()
-            block.copy_((block / scale).float().to(torch.float8_e4m3fn).double() * scale)
-    return result
+            scale = block.abs().max().float() / 448
+            block.copy_((block.float() * (1 / scale)).to(torch.float8_e4m3fn).double() * scale)
+    return result.to(x.device)
 
 
 @pytest.mark.parametrize("way", ["eager", "compiled"])

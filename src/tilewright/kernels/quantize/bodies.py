@@ -53,7 +53,7 @@ def find_scales(k: Builder, config: ScaleFinding) -> None:
         cell.sweep(measure)
         own = k.vector([_fold(each.value, wide) for each in seen]).bitcast(config.x.dtype).to(dtype)
         maxima = cell.partition_maximum(own.bitcast(_BITS[dtype.bits])).bitcast(dtype)
-        found = maxima if config.largest is None else _scale_for(maxima, config.largest, config.scale.dtype)
+        found = maxima if config.largest is None else scale_for(maxima, config.largest, config.scale.dtype)
         by_row = [found[first : first + across] for first in range(0, found.width, across)]
 
         corner = scales.matrix(cell.batch).starting_at(cell.position[0] * stacked, cell.position[1] * across)
@@ -117,7 +117,7 @@ def smallest_scale(dtype: DType) -> float:
     return {e8m0: 2.0**-127, f16: 2.0**-24}.get(dtype, 2.0**-126)
 
 
-def _scale_for(maxima: Value, largest: float, scale_dtype: DType) -> Value:
+def scale_for(maxima: Value, largest: float, scale_dtype: DType) -> Value:
     k, dtype = maxima.k, maxima.dtype
     if scale_dtype is e8m0:
         shift = e8m0.exponent_bias - dtype.exponent_bias - math.floor(math.log2(largest))

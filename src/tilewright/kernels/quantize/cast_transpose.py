@@ -1,10 +1,9 @@
 """The cast for training in fp8: one pass over a matrix gives its codes, those of its transpose, and their scales.
 
-wgmma reads fp8 only along K, and a layer's three products sum each tensor along both of its axes. Scales are powers of
-two, so dividing by one is exact and takes one multiplication.
+wgmma reads fp8 only along K, and a layer's three products sum each tensor along both of its axes. Scales are those
+of `quantize`. Powers of two would be cheaper, but round a block's outlier, and that shows in a language model's loss.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -15,6 +14,7 @@ from tilewright.builder import Builder, Pointer, Value
 from tilewright.builder.conversions import rounded
 from tilewright.formats.format import Block
 from tilewright.integers import ceil_div
+from tilewright.kernels.quantize.bodies import scale_for
 from tilewright.kernels.tensor import address_of
 from tilewright.matrix import Matrix
 from tilewright.targets.chips import Chip, Cpu
@@ -75,8 +75,8 @@ def cast_transpose(k: Builder, config: Casting) -> None:
     On a CPU one thread takes the patches in turn, and reads each again out of the cache.
     """
     partial = [k.shared(f"maxima of {side} lines", i32, _ACROSS * _PITCH) for side in SIDES]
-    pooled, of_patches = k.shared("maxima of lines", i32, 2 * TILE), k.shared("maxima of patches", i32, _THREADS)
-    of_strips = k.shared("maxima of strips", i32, _ACROSS)
+    of_lines = [k.shared(name, f32, 2 * TILE) for name in ("scales", "reciprocals")]
+    of_patches, of_strips = k.shared("maxima of patches", i32, _THREADS), k.shared("maxima of strips", i32, _ACROSS)
     k.machine.await_earlier_kernels(k)
     held = _Patch(k, k.thread, config.dtype) if k.threads > 1 else None
 
@@ -102,7 +102,9 @@ def cast_transpose(k: Builder, config: Casting) -> None:
             if block == BY_ROW:
                 with k.when(member // TILE == side):
                     line = partial[side] + member % TILE
-                    (pooled + member).store(largest((line + each * _PITCH).load() for each in range(_ACROSS)))
+                    found = _scaling(largest((line + each * _PITCH).load() for each in range(_ACROSS)))
+                    for table, value in zip(of_lines, found, strict=True):
+                        (table + member).store(value)
         if BY_TILE in config.blocks:
             with k.when(member < _ACROSS):
                 (of_strips + member).store(
@@ -113,20 +115,19 @@ def cast_transpose(k: Builder, config: Casting) -> None:
         patch = held or _Patch(k, member, config.dtype)
         for side, block in enumerate(config.blocks):
             if block == BY_ROW:
-                _encode(patch, side, block, (pooled + side * TILE + patch.place[side] * PATCH).load(PATCH, align=16))
+                first = side * TILE + patch.place[side] * PATCH
+                _encode(patch, side, block, *((table + first).load(PATCH, align=ALIGNMENT) for table in of_lines))
             elif block == BY_TILE:
-                _encode(patch, side, block, largest(of_strips.load(_ACROSS, align=ALIGNMENT)))
+                _encode(patch, side, block, *_scaling(largest(of_strips.load(_ACROSS, align=ALIGNMENT))))
 
 
-def _encode(patch: _Patch, side: int, block: Block, maxima: Value) -> None:
-    """A scale is the least power of two under which the largest magnitude stays within e4m3's, or NaN."""
-    k, (fraction, top) = patch.k, math.frexp(e4m3.largest)
-    carry = round((1 - fraction) * 2 ** (f32.fraction_bits + 1)) - 1  # lifts the exponent of any larger fraction
-    is_finite = maxima.bitcast(f32) < math.inf
-    exponents = k.maximum((k.select(is_finite, maxima, 0) + carry >> f32.fraction_bits) - (top - 1), 1)
-    scales = k.select(is_finite, (exponents << f32.fraction_bits).bitcast(f32), math.nan)
-    reciprocals = (2 * f32.exponent_bias - exponents << f32.fraction_bits).bitcast(f32)
+def _scaling(maximum: Value) -> tuple[Value, Value]:
+    scale = scale_for(maximum.bitcast(f32), e4m3.largest, f32)
+    return scale, 1 / scale
 
+
+def _encode(patch: _Patch, side: int, block: Block, scales: Value, reciprocals: Value) -> None:
+    k = patch.k
     codes, of_scales = (
         k.pointer(SIDES[side], e4m3, writable=True),
         k.pointer(f"{SIDES[side]}.scale", f32, writable=True),
