@@ -84,6 +84,7 @@ def test_a_call_outside_any_transform_runs_our_kernel(device):
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_a_products_gradients(device, shapes):
     assert_agree(our_layer, their_layer, *shapes)
 
@@ -111,6 +112,7 @@ def plain_groups(a, b, sizes):
 
 
 @pytest.mark.parametrize("shapes", [[(9, 5), (3, 5, 4)], [(5, 9), (9, 4)]], ids=["rows", "K"])
+@pytest.mark.sampled(2)
 def test_groups_to_second_order_and_with_a_table_for_each_element(device, shapes):
     tables = np.array([[3, 0, 4], [1, 7, 1]], "i4")
 

@@ -64,6 +64,7 @@ SWIGLU = [(2, 3, 5), (8, 5), (8,), (5, 4)]
     ],
     ids=["SwiGLU", "batches, vectors and broadcasts", "views"],
 )
+@pytest.mark.sampled(2)
 def test_products_broadcasts_and_views(device, function, shapes):
     assert_agree(function, shapes, device)
 

@@ -19,7 +19,7 @@ from tilewright.bench.sweep import fastest_first, supporting, trial
 from tilewright.bench.timing import ROUNDS
 from tilewright.bench.workload import plan_for
 from tilewright.cli import budgets as budget_table
-from tilewright.cli import flags, records
+from tilewright.cli import flags, models, records
 from tilewright.cli.flags import Task
 from tilewright.cli.saved import ALL_INSTANCES, INTERACTION, Row, grouped
 from tilewright.cli.saving import check_destinations, deliver
@@ -60,18 +60,23 @@ def bench(
     save: flags.Save = None,
 ) -> None:
     """Check products, and time them beside cuBLAS, rocBLAS, hipBLASLt, NumPy and torch."""
-    of_a_product = any((layout, lda, ldb, ldc, split_k, batch_invariant, group, hot, math != "default"))
-    is_interaction = op.lower() == "interaction"
+    has_options = any((layout, lda, ldb, ldc, split_k, batch_invariant, hot, math != "default"))
+    of_a_product = has_options or bool(group)
+    is_interaction, of_models = op.lower() == "interaction", (suite or "").lower() == "models"
     with reading_the_call():
         check_destinations(save)
-        problem = m, n, k, batch, dtype, suite, seed is not None, op.lower() != "matmul", of_a_product
-        if budgets and any((*problem, instance, all_instances, save)):
+        others = m, n, k, batch, dtype, seed is not None, op.lower() != "matmul", instance, all_instances, save
+        if of_models and any((*others, has_options, (target or "").lower().startswith("cpu:"))):
+            raise ValueError("--suite models takes only --group, --rounds, --json, and a device as --target")
+        if budgets and any((*others, suite, of_a_product)):
             raise ValueError("--budgets has its own problems, and takes only --target, --rounds and --json")
         if is_interaction and (of_a_product or n not in (None, m)):
             raise ValueError("an interaction takes -m, -k, --batch and --dtype, and none of a product's options")
         options, rig = Options.checked(math.lower(), split_k, batch_invariant, instance), open_rig(target)
     if budgets:
         budget_table.run(rig, rounds, json)
+    if of_models:
+        models.run(rig, group or (), rounds, json)
     if is_interaction:
         with reading_the_call():
             cases = flags.both_directions(m, k, batch, dtype)

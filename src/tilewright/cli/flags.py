@@ -38,7 +38,9 @@ Ldc = Annotated[int | None, _count("--ldc", "The same for the result.")]
 SplitK = Annotated[int | None, _count("--split-k", "Slices to cut K into; by default it is chosen.")]
 Instance = Annotated[str | None, Option("--instance", help="The kernel to use; by default it is chosen.")]
 BatchInvariant = Annotated[bool, Option("--batch-invariant", help="Sum in the batch-invariant order.")]
-Suite = Annotated[str | None, Option("--suite", help="quick (the default), full, llm, random or sweep.")]
+Suite = Annotated[
+    str | None, Option("--suite", help="quick (the default), full, llm, random or sweep; or for bench, models.")
+]
 Seed = Annotated[int | None, Option("--seed", metavar="N", help="Of the random suite; by default 0.")]
 Groups = Annotated[list[str] | None, Option("--group", help="A group of the suite; may be repeated.")]
 Target = Annotated[

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby, starmap, zip_longest
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from rich.text import Text
 
@@ -182,6 +182,16 @@ def budgets(readings: Sequence[Reading]) -> None:
     for cost, rows in groupby(readings, lambda each: each.cost):
         lines += [Text(cost, "bold cyan"), *map(cells, rows)]
     _print(("", ">measured", ">budget", "", ""), lines)
+
+
+def models(rows: Sequence[Mapping[str, Any]]) -> None:
+    def cells(row: Mapping[str, Any]) -> Line:
+        if row["note"]:
+            return [row["name"], row["call"], Text.assemble(("FAILED ", "bold red"), row["note"])]
+        times = duration(row["seconds"]), duration(row["torch_seconds"])
+        return [row["name"], row["call"], *times, _ratio(row["speed_up"]), f"{row['target']:.2f}"]
+
+    _print(("model and job", "call", ">time", ">torch", ">speed-up", ">target"), map(cells, rows))
 
 
 def listing(entries: Sequence[LogEntry]) -> None:
