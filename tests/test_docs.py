@@ -1,4 +1,4 @@
-"""The manual's examples run."""
+"""The manual's examples run, and its links lead somewhere."""
 
 import re
 import shlex
@@ -32,6 +32,18 @@ def test_an_example_runs_and_checks_its_own_result(code):
         if "HuggingFaceTB/" not in code or isinstance(error, FileNotFoundError):
             raise
         pytest.skip(f"the model cannot be downloaded: {error}")
+
+
+def test_each_link_has_its_file_and_its_heading():
+    broken = []
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor and target.exists() else []
+            anchors = ["", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)]
+            if not target.exists() or anchor not in anchors:
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert not broken
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ A `Size` acts as its number, and its arithmetic is written down as a line of Pyt
 something of it, a guard is written down: the outcome of a comparison, or the very number if it is hashed, printed or
 used in a `range`. A replay gives up at a guard that fails. So any pure code is replayed correctly, and code that asks
 little of its sizes is replayed for many. torch.compile treats dynamic shapes in the same way.
+Mark a helper `@opaque` if it must do one of those three, or it ties each recording to one size.
 """
 
 from __future__ import annotations

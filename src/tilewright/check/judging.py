@@ -30,6 +30,8 @@ def verify(a: Any, b: Any, result: Any, *, accumulate: Any = None, exhaustive: b
 
     Elements are compared with an f64 reference, within bounds that follow from the types, K, the math mode and
     the data; an i32 result must be exact. Torch tensors are checked on their device, and other arrays on the host.
+    That costs two f64 products, in blocks of 8 MiB (128 MiB on a GPU) of which about a dozen are alive at a time.
+    Each part of a complex result is held to the bound, and which part is Inf and which NaN is left open.
 
     Args:
         a, b, result: NumPy, torch, CuPy, JAX or other DLPack arrays of any type that `matmul` takes.

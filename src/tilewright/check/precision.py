@@ -1,4 +1,18 @@
-"""How much each step of an honest product may lose, from the types and the math mode."""
+"""How much each step of an honest product may lose, from the types and the math mode.
+
+With u for half an ulp of 1 in the type of the sums, S for the element of |A|·|B|, and a *reach* that bounds every
+partial sum, which is (S + |A·B|) / 2 in any order, an element is allowed the total of:
+
+    2u · K · reach          for additions: K and not √K, since on constant or positive data all errors lean one way
+    u · S                   for products, which need not be fused; and 2u · S for each scale and zero point
+    3 · 2^-22 · S           for f32 that is split into pieces
+    2^-10 · S or 2^-7 · S   for each operand that the math mode shortens
+    2^-11 · S or 2^-8 · S   for quantised weights that are rounded to f16 or bf16
+    1.06 · 2^-13 · reach    for each addition on an fp8 matrix unit, with the reach since the last promotion
+    5u · reach              for the epilogue's scales and addends
+
+`bounds.py` carries that through the activation and the store. `honest.py` narrows it for a deep K.
+"""
 
 import math
 from dataclasses import dataclass

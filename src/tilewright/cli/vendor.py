@@ -61,6 +61,11 @@ def _help(tool: type[Job]) -> str:
     paragraphs = (
         f"Runs a product with Tilewright, with the options, defaults, fills and columns of AMD's {tool.name}. "
         "A wrong result exits with 1. --target is cpu, cpu:avx2, cuda[:N] or hip[:N].",
+        "Fills have that tool's patterns, but not its random streams. --solution_index takes the indices of "
+        "tw.blas.solutions. Options that only steer AMD's kernels, search or timer have no effect. --yaml takes "
+        "records such as '- { M: 64..256..64 }', without includes, anchors or groups. Calls rotate through at most "
+        "4,096 copies.",
+        *tool.notes,
         f"Options: {' '.join(tool.syntax.offered)}",
     )
     wrapped = map(partial(fill, width=100, break_on_hyphens=False), paragraphs)

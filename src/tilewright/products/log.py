@@ -1,4 +1,15 @@
-"""`TILEWRIGHT_LOG`: a line for each product, in the form of the vendor's benchmark that would repeat it."""
+"""`TILEWRIGHT_LOG`: a line for each product, in the form of the vendor's benchmark that would repeat it.
+
+Where the options only come near the product, notes follow a `#`:
+
+    alpha=device        the scalar is on a GPU, and is logged as 2
+    a=strided           no leading dimension and batch stride describe the matrix
+    a=conjugated        it is conjugated, but not transposed
+    c=number            that argument is no matrix; likewise bias=number and bias=matrix
+    activation=erf      the GELU is the exact one, where hipBLASLt's is gelu_tanh
+    scaleA=1x32:e8m0    a scale's block, as across K by along K, and its type
+    math=ieee           a math mode that has no option
+"""
 
 from __future__ import annotations
 

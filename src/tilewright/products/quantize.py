@@ -36,6 +36,14 @@ def quantize(
 ) -> Quantized:
     """Round `x` to narrow codes, with a scale for each block, where it lives.
 
+    Without a search, a scale is `amax / largest`: the block's largest magnitude over the type's. It is at least 2^-126,
+    or 2^-24 in f16. In e8m0 it is 2^(⌊log₂ amax⌋ - ⌊log₂ largest⌋), so a block's largest values may saturate. Under any
+    other type, data past the scale's reach counts as Inf. A code is `x / scale` in f32 or f64, rounded to even.
+
+    A search tries up to 25 scales for each block. Those of i4 and nf4 may be negative, which gives the longer side of
+    their levels to either sign. Zero points are whole numbers, so 0 stays exact. Under e4m3 scales, the `tensor_scale`
+    takes the largest to about 448.
+
     Args:
         x: A NumPy, torch, CuPy, JAX or other DLPack array of f16, bf16, f32 or f64. Any strides work.
         dtype: "i4", "u4", "nf4", "e2m1" or "u8", for weights; or "i8", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e2m3"
@@ -49,7 +57,8 @@ def quantize(
 
     Returns:
         New arrays of the same library, which are column-major if `x` is. Without a search, and in a graph that is
-        being captured, a block with NaN or Inf has a NaN scale.
+        being captured, a block with NaN or Inf has a NaN scale. Codes of four bits are packed two to a byte; fp4 only
+        if the last axis is even. Where the library lacks a type, the array is uint8.
     """
     if not isinstance(search, bool):
         raise TypeError(f"search must be True or False, not {search!r}")

@@ -1,4 +1,4 @@
-"""The costs of calls whose kernels are loaded."""
+"""The costs of calls whose kernels are loaded. Host times are medians of bursts too short to fill a GPU's queue."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

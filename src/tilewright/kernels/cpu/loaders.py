@@ -89,6 +89,7 @@ class BlockLoaderB:
             (self._initial + column).store(-k.vector([held.value for held in added]))
 
     def initial_sums(self, column: Value) -> list[Value]:
+        """VNNI wants one factor unsigned, so 128 is added to a. Each column starts from minus what that adds."""
         return self._vectors(self._initial + column) if self._arithmetic.left.flipped else []
 
     def row(self, column: Value, step: Value) -> list[Value]:

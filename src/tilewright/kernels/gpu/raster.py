@@ -1,6 +1,7 @@
 """Rasterisation: the order in which workgroups take tiles, and so which tiles are neighbours on the chip.
 
-A GPC merges its SMs' reads of L2, and a cluster lies in one GPC.
+A GPC merges its SMs' reads of L2, and a cluster lies in one GPC. That gains most of what multicast does, so small tiles
+launch in clusters of up to eight, even if some SMs stay idle.
 """
 
 from functools import lru_cache

@@ -45,7 +45,8 @@ def pipeline_arguments(
 def _streamed(loaders: Sequence[TmaLoader], factors: Sequence[Pieces], readers: int) -> int | None:
     """The larger factor, if at most so many `readers` want each of its lines.
 
-    They must all come at once. Where most boxes end inside a cache line, the next box comes for the rest too late.
+    Its lines leave L2 first, which keeps the other factor and the result there, but costs up to a quarter if a reader
+    comes late. Where most boxes end inside a cache line, the next box comes for the rest too late.
     """
 
     def extent(loader: TmaLoader) -> int:
