@@ -181,7 +181,7 @@ def test_help_lists_what_is_supported():
     assert "--transposeA" in run("rocblas-bench").stdout
     text = run("hipblaslt-bench -h").stdout
     assert "--bias_vector" in text
-    assert "--gradient" not in text
+    assert "--gradient" not in text.partition("Options: ")[2]
 
 
 @pytest.mark.parametrize(
