@@ -53,5 +53,5 @@ $(VENV)/.run: pyproject.toml | $(BIN)/python
 # uv is several times quicker, but only pip follows the settings that choose a build of torch, or a mirror.
 $(VENV)/.test: pyproject.toml | $(BIN)/python
 	$(PIP) --no-deps uv torch==2.13.0
-	$(BIN)/uv pip install --quiet --native-tls --python $(BIN)/python --editable '.[test]' || $(PIP) --editable '.[test]'
+	$(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python --editable '.[test]' || $(PIP) --editable '.[test]'
 	touch $@
