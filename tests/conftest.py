@@ -2,6 +2,7 @@ import gc
 import os
 from collections import defaultdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from zlib import crc32
 
 import pytest
@@ -24,6 +25,16 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--amx", action="store_true", help="Run AMX on this processor, if it has it.")
+
+
+def pytest_configure(config):
+    """Tests neither read nor write the user's tuning files, and use their cache only if it is named.
+
+    xdist's workers inherit the cache, and so compile a kernel once.
+    """
+    config.add_cleanup((folder := TemporaryDirectory(prefix="tilewright-")).cleanup)
+    os.environ["TILEWRIGHT_TUNING_DIR"] = str(Path(folder.name, "tuning"))
+    os.environ.setdefault("TILEWRIGHT_CACHE_DIR", str(Path(folder.name, "kernels")))
 
 
 def out_of_turn(items):
@@ -56,18 +67,6 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="there is no NVIDIA GPU"))
-
-
-@pytest.fixture(autouse=True, scope="session")
-def private_folders(tmp_path_factory):
-    """Tests neither read nor write the user's tuning files, and use their cache only if it is named."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TILEWRIGHT_TUNING_DIR", str(tmp_path_factory.mktemp("tuning")))
-        if "TILEWRIGHT_CACHE_DIR" not in os.environ:
-            own = tmp_path_factory.getbasetemp()  # xdist's workers share the folder above, and so compile a kernel once
-            shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
-            patch.setenv("TILEWRIGHT_CACHE_DIR", str(shared / "kernels"))
-        yield
 
 
 @pytest.fixture(params=BACKENDS)

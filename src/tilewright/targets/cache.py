@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite
+import ml_dtypes
+import numpy as np
 import platformdirs
 
 from tilewright.builder import Parameter
@@ -83,11 +86,12 @@ def cached(description: str, build: Callable[[], Binary]) -> Binary:
 
 @cache
 def _toolchain() -> str:
-    """The compiler's version and a hash of our source."""
+    """All that shapes the code. Environments share the folder, and the launcher reads Python's and NumPy's structs."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
-    return f"llvmlite {llvmlite.__version__} {digest.hexdigest()}"
+    versions = [package.__version__ for package in (llvmlite, np, ml_dtypes)]
+    return f"{sys.version} {getattr(sys, 'abiflags', '')} {versions} {digest.hexdigest()}"
 
 
 def _read(path: Path) -> Binary | None:
