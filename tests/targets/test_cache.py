@@ -43,9 +43,7 @@ def test_the_config_the_target_and_the_toolchain_each_have_their_own_entry(folde
     assert len(os.listdir(folder)) == 5
 
 
-@pytest.mark.parametrize(
-    "part", ["sys.version", "sys.abiflags", "numpy.__version__", "ml_dtypes.__version__", "llvmlite.__version__"]
-)
+@pytest.mark.parametrize("part", ["sys.version", "sys.abiflags", "numpy.__version__", "llvmlite.__version__"])
 def test_no_environment_is_given_the_code_of_another(folder, monkeypatch, part):
     """A tuple's items lie elsewhere in Python 3.14 than in 3.13, so one's launcher would crash the other."""
     monkeypatch.setattr(cache, "_toolchain", cache._toolchain.__wrapped__)

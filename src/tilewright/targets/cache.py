@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite
-import ml_dtypes
 import numpy as np
 import platformdirs
 
@@ -90,8 +89,7 @@ def _toolchain() -> str:
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
-    versions = [package.__version__ for package in (llvmlite, np, ml_dtypes)]
-    return f"{sys.version} {getattr(sys, 'abiflags', '')} {versions} {digest.hexdigest()}"
+    return f"{sys.version} {getattr(sys, 'abiflags', '')} {llvmlite.__version__} {np.__version__} {digest.hexdigest()}"
 
 
 def _read(path: Path) -> Binary | None:
