@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 from zlib import crc32
 
 import pytest
+from hip_stand_in import hip_library, install  # noqa: F401, fixtures
 from hypothesis import HealthCheck, settings
 
 import tilewright as tw

@@ -9,7 +9,6 @@ import pytest
 from tilewright import blas
 from tilewright.export import server
 
-from amd.conftest import hip_library, install  # noqa: F401, fixtures
 from export.libraries import PROGRAMS, CallFromC, Library, built, exported, run
 from export.test_handles import CPU, check_groups
 from support import f32
@@ -33,7 +32,7 @@ def test_a_process_that_runs_python_lends_its_own(simulated):
     check_groups(Library(simulated), "TN", f32, sizes=(5, 0, 41))
 
 
-def test_a_warm_call_needs_no_python(simulated, install):  # noqa: F811
+def test_a_warm_call_needs_no_python(simulated, install):
     runtime, library = install(), Library(simulated)
     with (
         mock.patch.object(server, "_handle", return_value=blas.Handle("hip:0")),
