@@ -23,11 +23,12 @@ class Groups(NamedTuple):
     """The domain of a grouped product: one of M, N and K is cut into a stretch for each matrix of the batch.
 
     The matrices that have that axis repeat along the batch. Results past the last stretch are zeros.
+    With "ids", each line is a stretch that names its matrix, or has zeros; and all may share one line of their factor.
     """
 
     axis: int  # M, N or K
-    are_ends: bool  # or sizes
-    dtype: DType  # of the table that holds them, on the device
+    holds: str  # the table, on the device: "sizes", "ends" or "ids"
+    dtype: DType
 
     @property
     def transposed(self) -> Groups:
@@ -175,7 +176,7 @@ class Gemm:
     inputs: tuple[Matrix, ...] = ()  # shaped like `out`, and named in the epilogue by their slots
     math: str = "default"
     groups: Groups | None = None
-    table: Matrix | None = None  # one row, with the groups' sizes or ends
+    table: Matrix | None = None  # one row, with the groups' sizes, ends or ids
     triangle: Triangle | None = None
 
     @classmethod
@@ -274,6 +275,7 @@ class Gemm:
         total = (self.m, self.n, self.k)[self.groups.axis]
         count = self.batch if self.groups.axis == K else max(min(self.batch, total), 1)
         size = min(ceil_div(_UNEVEN * total, 100 * count), total)
+        count, size = (total, 1) if self.groups.holds == "ids" else (count, size)
 
         def alike(matrix: Matrix, axes: tuple[int, int]) -> Matrix:
             assert self.groups is not None

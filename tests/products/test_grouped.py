@@ -6,6 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
+from tilewright.products.grouped import GroupedMatmul
+from tilewright.runtime.dispatch import run
 
 from exact_weights import SCHEMES, exact_weight, placed
 from quantized import spread, to_device
@@ -177,6 +179,44 @@ def test_a_hostile_table_touches_nothing_outside_the_operands(backend, name, ent
     x, w, where = small_integers((40, 64), bf16), small_integers((4, 64, 24), bf16), {name: np.int32(entries)}
     np.testing.assert_array_equal(grouped(backend, x, w, (40, 24), **where), by_rows(x, w, sizes))
     np.testing.assert_array_equal(grouped(backend, x.T, x, (4, 64, 64), **where), by_depth(x.T, x, sizes))
+
+
+@on("sim:sm_80", "sim:gfx942", TORCH_GPU)
+@pytest.mark.every_simulator
+@pytest.mark.parametrize("name", ["sizes", "ends"])
+def test_a_wave_finds_groups_at_every_lane_and_past_its_last(backend, name):
+    sizes = [{0: 2, 31: 1, 32: 17, 63: 1, 64: 3, 127: 2}.get(number, 0) for number in range(128)]
+    x, w = tokens(sizes, 2, 16, bf16), small_integers((len(sizes), 16, 8), bf16)
+    out = grouped(backend, x, w, (len(x), 8), **table(sizes, name))
+    np.testing.assert_array_equal(out, by_rows(x, w, sizes))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize(
+    ("backend", "name", "instance"),
+    [
+        ("cpu", None, None),
+        ("cpu", "int4", None),
+        (SMALL_HOPPER, None, "hopper_sliced_16x64"),
+        (SMALL_HOPPER, None, "hopper_128x96_swapped"),
+        (SMALL_HOPPER, "mxfp4", "hopper_decoding_sliced_16x64"),
+        ("sim:sm_80", "int4", "direct_8x32_w4"),
+        ("sim:gfx942", None, None),
+        *(pytest.param("torch", name, None, marks=pytest.mark.gpu) for name in (None, *SCHEMES)),
+    ],
+    indirect=["backend"],
+)
+def test_each_id_names_the_matrix_of_its_row(backend, name, instance, rows):
+    """That is the way of one token through its experts."""
+    ids, x = np.int64([2, -1, 0, 2**32, 2]), small_integers((rows, 256), SCHEMES[name].activations if name else bf16)
+    w, values = exact_weight(name, (3, 72, 256)) if name else (small_integers((3, 72, 256), bf16),) * 2
+    there, w = placed(backend, x, w) if name else (to_device(backend, x), to_device(backend, w))
+    arrays = {"a": there, "b": w.T if name else w.mT, "out": to_device(backend, poisoned((5, 72), f32))}
+    settings = (), backend.target, None, None, "default", None, False, instance
+    out = run(GroupedMatmul, arrays | {"ids": to_device(backend, ids)}, (), settings)
+    expected = np.einsum("tk,tnk->tn", np.broadcast_to(widened(x), (5, 256)), widened(values)[ids.clip(0, 2)])
+    expected[1::2] = 0
+    np.testing.assert_array_equal(backend._get(out) if backend.is_gpu else out, expected)
 
 
 @on("cpu", "sim:sm_90", TORCH_GPU)

@@ -51,20 +51,40 @@ def assert_near(found, expected, tolerance):
         assert (one.double() - other).norm() <= tolerance * other.double().norm()
 
 
+@pytest.mark.parametrize(("tokens", "top"), [(9, 3), (1, 8)])
 @pytest.mark.parametrize(("count", "options"), [(4, {"activation": "gelu", "limit": 2.5}), (6, GPT_OSS)])
-def test_results_and_gradients_match_a_loop(device, count, options):
-    tensors, ids = layer(device=device)
+def test_results_and_gradients_match_a_loop(device, count, options, tokens, top):
+    tensors, ids = layer(tokens, top, device=device)
     expected = with_gradients(partial(looped, ids, **options), tensors[:count])
     assert_close(with_gradients(partial(ours, ids, **options), tensors[:count]), expected)
     with torch.no_grad():
         assert_close(ours(ids, *tensors[:count], **options), expected[0])
 
 
-def test_second_derivatives_and_transforms():
+def test_a_value_at_the_limit_has_torchs_gradient():
+    x, gate_up, down = (torch.ones(shape, dtype=torch.float64) for shape in ((2, 2), (1, 2, 2), (1, 2, 1)))
+    tensors, ids = [each.requires_grad_() for each in (x, gate_up, down, x[:, :1].clone())], torch.zeros(2, 1).long()
+    assert_close(*(with_gradients(partial(each, ids, limit=2), tensors) for each in (ours, looped)))
+
+
+def test_one_token_is_not_routed_and_leaves_out_slots_without_an_expert(device):
+    (tensors, _), ids = layer(1, 6, device=device), torch.tensor([[4, -1, 0, 2**32, 4, EXPERTS]], device=device)
+    with torch.no_grad():
+        expected = looped(ids, *tensors)
+        tensors[3][:, 1::2] = tensors[1][1] = torch.nan
+        assert_close(ours(ids, *tensors), expected)
+        assert_close(torch.compile(ours, backend="aot_eager", fullgraph=True)(ids, *tensors), expected)
+        with FlopCounterMode(display=False) as counter:
+            ours(ids, *tensors)
+    assert counter.get_flop_counts()["Global"] == {torch.ops.tilewright.experts_of_token: 6 * 6 * INNER * HIDDEN}
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_second_derivatives_and_transforms(tokens):
     def second(function):
         return lambda *each: torch.autograd.grad(function(ids, *each).square().sum(), each[0], create_graph=True)[0]
 
-    tensors, ids = layer()
+    tensors, ids = layer(tokens)
     assert_close(with_gradients(second(ours), tensors), with_gradients(second(looped), tensors))
     assert_close(*(torch.func.jvp(partial(each, ids), (*tensors,), (*tensors,)) for each in (ours, looped)))
 
@@ -82,10 +102,12 @@ def test_slots_without_an_expert_add_nothing_whatever_they_hold(device):
     assert_close(with_gradients(partial(ours, ids), tensors), expected)
 
 
-@pytest.mark.parametrize(("tokens", "top"), [(0, 3), (2, 0), (1, 1), (2, 17)])
+@pytest.mark.parametrize(("tokens", "top"), [(0, 3), (2, 0), (1, 0), (1, 1), (1, 17), (2, 17)])
 def test_few_and_many_slots(tokens, top):
     tensors, ids = layer(tokens, top)
     assert_close(with_gradients(partial(ours, ids), tensors), with_gradients(partial(looped, ids), tensors))
+    with torch.no_grad():
+        assert_close(ours(ids, *tensors), looped(ids, *tensors))
 
 
 def test_a_tokens_bits_are_the_same_alone_among_others_and_in_training(device):
@@ -100,8 +122,9 @@ def test_a_tokens_bits_are_the_same_alone_among_others_and_in_training(device):
             assert torch.equal(alone, among[token])
 
 
-def test_quantised_experts_pass_gradients_through(device):
-    (x, gate_up, down, weights, *_), ids = layer(dtype=torch.float32, device=device)
+@pytest.mark.parametrize(("tokens", "top"), [(9, 3), (1, 8)])
+def test_quantised_experts_pass_gradients_through(device, tokens, top):
+    (x, gate_up, down, weights, *_), ids = layer(tokens, top, dtype=torch.float32, device=device)
     frozen = tw.prepack(tw.quantize(gate_up.detach(), "i4", block=(1, 16))), tw.quantize(down.detach(), "e4m3")
     values = [each.dequantize() for each in frozen]
     expected = with_gradients(lambda x, weights: looped(ids, x, *values, weights), [x, weights])
@@ -179,7 +202,8 @@ def test_it_stands_in_for_the_experts_of_transformers(name):
 
 
 @pytest.mark.gpu
-def test_a_captured_step_replays_under_another_routing():
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_a_captured_step_replays_under_another_routing(tokens):
     """A wait for the device would fail the capture."""
 
     def step(tensors):
@@ -187,11 +211,11 @@ def test_a_captured_step_replays_under_another_routing():
             inference = ours(ids, *tensors)
         return [inference, *with_gradients(partial(ours, ids), tensors)]
 
-    (tensors, ids), graph = layer(300, dtype=torch.bfloat16, device="cuda"), torch.cuda.CUDAGraph()
+    (tensors, ids), graph = layer(tokens, dtype=torch.bfloat16, device="cuda"), torch.cuda.CUDAGraph()
     gc.collect()  # a graph that an earlier test dropped must not be destroyed in the middle of this capture
     with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
         captured = step(tensors)
-    for routing in (ids.flip(0), torch.full_like(ids, 3)):
+    for routing in ((ids.flip(0) + 2) % EXPERTS, torch.full_like(ids, 3)):
         ids.copy_(routing)
         graph.replay()
         fresh = [each.detach().clone().requires_grad_() for each in tensors]

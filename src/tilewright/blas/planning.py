@@ -106,7 +106,7 @@ def _problem(call: Call, given: Given) -> Gemm:
     problem = Gemm.reading(a, b, out, epilogue, (c, *in_memory))
     if call.cut:
         table = Matrix("sizes", i32, (1, call.batch), (0, 1), i32.size)
-        return replace(problem, groups=Groups(call.cut, False, i32), table=table)
+        return replace(problem, groups=Groups(call.cut, "sizes", i32), table=table)
     triangle = None if call.routine == "gemm" else Triangle(call.fill is Fill.upper, call.routine == "herk")
     return replace(problem, triangle=triangle)
 

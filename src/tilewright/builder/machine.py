@@ -165,6 +165,10 @@ class Machine(ABC):
             found = k.select((k.lane ^ lane) & self.wave_size - 1 == flip, self.exchange(word, flip), found)
         return found
 
+    def uniform(self, word: Value) -> Value:
+        """A 32-bit word on which the wave agrees. Told so, the compiler can keep it in a uniform register."""
+        return word
+
     def any_lane(self, condition: Value) -> Value:
         """Whether the condition holds anywhere in the wave."""
         self.refuse("lanes that vote")

@@ -31,8 +31,10 @@ def gemm_arguments(problem: Gemm) -> dict[str, Argument]:
     names = ["a", "b", "out", *(f"input.{each.slot}" for each in problem.inputs)]
     for name, matrix in zip(names, problem.matrices, strict=True):
         arguments |= matrix_arguments(name, matrix)
-    if problem.table:
+    if problem.groups and problem.table:
         arguments |= {"groups": address_of(problem.table), "groups.step": problem.table.strides[-1]}
+        if problem.groups.holds == "ids":
+            arguments["groups.last"] = (problem.a.shape[-2], problem.b.shape[-1])[problem.groups.axis] - 1
     if problem.triangle:
         arguments |= triangle_arguments(problem)
     return arguments | scalar_arguments(problem.epilogue)
@@ -88,14 +90,15 @@ class Operands:
         assert groups is not None
         sizes = [self.m, self.n, self.k]
 
-        def cut(tensor: Tensor, axes: tuple[int, int]) -> Tensor:
+        def cut(tensor: Tensor, axes: tuple[int, int], start: Value = start) -> Tensor:
             if (axis := groups.axis_in(axes)) is None:
                 return tensor
             part = tensor.starting_at(0, start) if axis else tensor.starting_at(start, 0)
             return replace(part, window=Window(start, size, whole))
 
         whole, sizes[groups.axis] = sizes[groups.axis], size
-        one.a, one.bs, one.out = cut(one.a, (M, K)), [cut(each, (K, N)) for each in one.bs], cut(one.out, (M, N))
+        line = k.minimum(start, k.argument("groups.last")) if groups.holds == "ids" else start
+        one.a, one.bs, one.out = cut(one.a, (M, K), line), [cut(b, (K, N), line) for b in one.bs], cut(one.out, (M, N))
         one.b, one._inputs = one.bs[0], {name: cut(each, (M, N)) for name, each in one._inputs.items()}
         one.m, one.n, one.k = sizes
         if groups.axis != K:

@@ -11,6 +11,7 @@ from tilewright.arrays.dtypes import DType, f32, f64, i32, i64
 from tilewright.builder import Builder, Pointer, Value
 from tilewright.builder.conversions import rounded
 from tilewright.kernels.tensor import vector_alignment
+from tilewright.kernels.waves import wave_scan
 from tilewright.kernels.weights.runs import each_run
 
 ROUTING_THREADS, DOT_THREADS = 512, 128
@@ -92,10 +93,7 @@ def _pair(slots: Pointer, places: Pointer, slot: Value, row: Value, is_used: Val
 
 def _prefix_sum(own: Value) -> tuple[Value, Value]:
     """Over the work-items before this one, and over all of the workgroup."""
-    k, before, total, size = own.k, own * 0, own, own.k.machine.wave_size
-    for flip in (1 << bit for bit in range(size.bit_length() - 1)):
-        other = k.machine.exchange(total, flip)
-        before, total = before + k.select(k.lane & flip != 0, other, 0), total + other
+    k, size, (before, total) = own.k, own.k.machine.wave_size, wave_scan(own)
     of_waves = k.shared("totals", own.dtype, own.width * k.threads // size)
     (of_waves + k.wave * own.width).store(total, where=k.lane == 0)
     k.barrier()
@@ -114,6 +112,7 @@ class Traffic:
     run: int  # of their elements, that is moved at once
     index: DType
     weights: DType | None
+    is_sorted: bool = True  # or else each slot's row has its own number, and the table holds the ids
 
     @property
     def sums(self) -> DType:
@@ -142,7 +141,10 @@ class Traffic:
 
 def _entry(k: Builder, traffic: Traffic, number: Value) -> Value:
     """Of the table, which has as many entries as there are rows and slots. None leads outside the arrays."""
-    return k.minimum((k.pointer("table", traffic.index) + number).load().to(i64), k.argument("count", i64) - 1)
+    entry = (k.pointer("table", traffic.index) + number).load().to(i64)
+    if traffic.is_sorted:
+        return k.minimum(entry, k.argument("count", i64) - 1)
+    return k.select((entry >= 0) & (entry < k.argument("experts", i64)), number, -1)
 
 
 def gather_rows(k: Builder, traffic: Traffic, batch_rank: int) -> None:
@@ -190,7 +192,6 @@ def dot_rows(k: Builder, traffic: Traffic) -> None:
         dot = total.value
         while dot.width > 1:
             dot = dot[: dot.width // 2] + dot[dot.width // 2 :]
-        for bit in range(size.bit_length() - 1):
-            dot += k.machine.exchange(dot, 1 << bit)
+        _, dot = wave_scan(dot)
         out = k.pointer("out", traffic.weights, writable=True) + slot
         out.store(rounded(k.select(row >= 0, dot, 0), traffic.weights), where=k.lane == 0)

@@ -14,10 +14,13 @@ MAX_GROUPS = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedRequest(Request):
-    """[T, K] by [G, K, N] gives [T, N], and [M, T] by [T, N] gives [G, M, N]."""
+    """[T, K] by [G, K, N] gives [T, N], and [M, T] by [T, N] gives [G, M, N].
+
+    With T ids, `a` has T rows or one, and row t of the result is by matrix `ids[t]`.
+    """
 
     table: View
-    table_name: str  # "sizes" or "ends"
+    table_name: str  # "sizes", "ends" or "ids"
 
     def __post_init__(self) -> None:
         a, b, name = self.a.shape, self.b.shape, self.table_name
@@ -25,11 +28,11 @@ class GroupedRequest(Request):
         if len(a) != 2 or len(b) not in (2, 3):
             wanted = "[T, K] by [G, K, N], or [M, T] by [T, N]"
             raise ValueError(f"a has shape {a} and b has shape {b}, but a grouped product takes {wanted}")
-        if len(self.table.shape) != 1 or self.table.shape != (b[:-2] or self.table.shape):
+        if name != "ids" and (len(self.table.shape) != 1 or self.table.shape != (b[:-2] or self.table.shape)):
             wanted = f"one element for each of b's {b[0]} matrices" if len(b) == 3 else "one axis"
             raise ValueError(f"{name} has shape {self.table.shape}, and needs {wanted}")
-        if not 0 < self.table.shape[0] <= MAX_GROUPS:
-            raise ValueError(f"there are {self.table.shape[0]} groups, and a product takes 1 to {MAX_GROUPS}")
+        if not 0 < (count := (b[:-2] or self.table.shape)[0]) <= MAX_GROUPS:
+            raise ValueError(f"there are {count} groups, and a product takes 1 to {MAX_GROUPS}")
         super().__post_init__()
         for slot, factor, axis in zip("ab", self.factors[:2], (-2 if self.axis == M else -1, -2), strict=True):
             if factor.order:
@@ -48,7 +51,8 @@ class GroupedRequest(Request):
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        return (*self._batch[: self.axis == K], self.a.shape[0], self.b.shape[-1])
+        rows = (self.table if self.table_name == "ids" else self.a).shape[0]
+        return (*self._batch[: self.axis == K], rows, self.b.shape[-1])
 
     def check_term(self, name: str, view: View) -> None:
         wanted = (*self._batch, self.shape[-1])
@@ -65,5 +69,5 @@ class GroupedRequest(Request):
 
     @cached_property
     def problem(self) -> Gemm:
-        groups = Groups(self.axis, self.table_name == "ends", self.table.dtype)
+        groups = Groups(self.axis, self.table_name, self.table.dtype)
         return replace(super().problem, groups=groups, table=Matrix.of(self.table_name, self.table).with_axis(0))

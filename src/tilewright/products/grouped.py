@@ -23,16 +23,16 @@ class GroupedMatmul(Matmul):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.is_resizable = not isinstance(self.target.chip, Cpu)  # a replay would leave out the check of the table
+        # A CPU can read the table without waiting, so it refuses a bad one. A replay would leave that out.
+        self.is_resizable = not isinstance(self.target.chip, Cpu) or "ids" in self.views
 
     def requested(self, *fields: Any) -> GroupedRequest:
         self.refuse_quantised("sizes", "ends")
-        name = "ends" if "ends" in self.views else "sizes"
+        name = next(name for name in ("sizes", "ends", "ids") if name in self.views)
         return GroupedRequest(*fields, table=self.views[name], table_name=name)
 
     def around(self, launcher: Launcher) -> Launcher:
-        """On a CPU the table can be read without waiting, so a bad one is refused."""
-        if not isinstance(self.target.chip, Cpu):
+        if self.is_resizable:
             return launcher
         request, place = self.request, self.slots.index(self.request.table_name)
         whole = request.a.shape[request.axis != M]
@@ -49,7 +49,7 @@ class GroupedMatmul(Matmul):
         return [each.part(0, 0, 1) if self.request.axis == M else each for each in super().outputs]
 
     def into(self, outputs: Sequence[Matrix]) -> Schedule:
-        count = self.request.table.shape
+        count = self.plan.asked.batch_shape
         if self.request.axis == M:
             outputs = [replace(x, shape=(*count, *x.shape[1:]), strides=(0, *x.strides[1:])) for x in outputs]
         return super().into(outputs)

@@ -55,9 +55,12 @@ class Route(_Step):
 
 
 class MoveRows(_Step):
-    """One of "gather", "combine" and "dot", on a "source" of tokens or rows. "dot" takes only the weights' type."""
+    """One of "gather", "combine" and "dot", on a "source" of tokens or rows. "dot" takes only the weights' type.
 
-    def __init__(self, views: Mapping[str, View], formats: Any, target: Any, kind: str) -> None:
+    Given the number of `experts`, it combines rows that have not been sorted, and its table is the ids.
+    """
+
+    def __init__(self, views: Mapping[str, View], formats: Any, target: Any, kind: str, experts: int = 0) -> None:
         super().__init__(views, formats, target, "table")
         tokens, top = views["table"].shape
         source, weights, chip = views["source"], views.get("weights"), self.target.chip
@@ -72,11 +75,12 @@ class MoveRows(_Step):
             int(gcd(width, max(min(grain, 4 * ALIGNMENT) // size, 1))),
             self.index,
             weights.dtype if weights else None,
+            is_sorted=not experts,
         )
         lines = self.count if kind == "gather" else tokens
         like = (weights.dtype, (tokens, top)) if weights and kind == "dot" else (source.dtype, (lines, width))
         self.results["out"] = View.contiguous(*like, self.device)
-        arguments = {**self.arguments, "width": width, "top": top}
+        arguments = {**self.arguments, "width": width, "top": top, "experts": experts}
         if 0 in like[1]:
             return
         if kind == "dot":

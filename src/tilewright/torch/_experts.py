@@ -1,21 +1,24 @@
-"""The layer of a mixture of experts: route, the first product with its gate, the second product, and combine."""
+"""The layer of a mixture of experts: route, the first product with its gate, the second product, and combine.
+
+One token needs no routing: its ids name the matrices of both products.
+"""
 
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright.planning.grouped import MAX_GROUPS
-from tilewright.products.gated import GPT_OSS, GPT_OSS_LIMIT
+from tilewright.products.gated import GPT_OSS, GPT_OSS_LIMIT, Gate
 from tilewright.torch import _autocast
 from tilewright.torch._activations import ACTIVATIONS
 from tilewright.torch._choice import TYPES
-from tilewright.torch._gate import GATED_PRODUCT
-from tilewright.torch._grouped import GROUPED
-from tilewright.torch._operator import check_tensor
-from tilewright.torch._routing import combine, gather, route
-from tilewright.torch._weights import flattened
+from tilewright.torch._gate import GATE_ARGUMENTS, GATED_PRODUCT, gated_product
+from tilewright.torch._grouped import GROUPED, Arguments
+from tilewright.torch._operator import Formula, Operator, check_tensor, needs_gradient
+from tilewright.torch._routing import combine, combine_unsorted, gather, route
+from tilewright.torch._weights import flattened, restored
 
 _GATES = (*filter(None, ACTIVATIONS), GPT_OSS)
 
@@ -54,12 +57,71 @@ def experts(
     if limit is not None and not limit > 0:
         raise ValueError(f"limit must be positive, or None, not {limit!r}")
     gate = activation, float(limit or (GPT_OSS_LIMIT if activation == GPT_OSS else inf)), bool(interleaved)
-    options = True, True, bool(batch_invariant)  # weights are transposed, and the table holds ends
+    tensors = x, first, gate_up_bias, second, down_bias, weights, ids
+    others: tuple[Any, ...] = *of_first, *of_second, down.shape[0], *gate
+    if batch_invariant or x.shape[0] != 1:
+        return _Layer(*tensors, *others).routed(bool(batch_invariant))
+    return _ONE_TOKEN(tensors, *others)
 
-    routing = route(ids, gate_up.shape[0])
-    hidden = GATED_PRODUCT((gather(x, routing), first, gate_up_bias, routing.ends), *of_first, *options, *gate)
-    rows = GROUPED((hidden, second, down_bias, routing.ends), *of_second, *options)
-    return combine(rows, weights, routing)
+
+class _Layer(NamedTuple):
+    """A quantised stack of matrices is None, and has parts and a format."""
+
+    x: Tensor
+    first: Tensor | None
+    first_bias: Tensor | None
+    second: Tensor | None
+    second_bias: Tensor | None
+    weights: Tensor
+    ids: Tensor
+    first_parts: list[Tensor]
+    first_format: str
+    second_parts: list[Tensor]
+    second_format: str
+    experts: int
+    activation: str
+    limit: float
+    interleaved: bool
+
+    def products(self, table: Tensor, holds: str, batch_invariant: bool) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The `Arguments` of each, but for its rows."""
+        return (
+            (self.first, self.first_bias, table, self.first_parts, self.first_format, True, holds, batch_invariant),
+            (self.second, self.second_bias, table, self.second_parts, self.second_format, True, holds, batch_invariant),
+        )
+
+    def routed(self, batch_invariant: bool = False) -> Tensor:
+        routing = route(self.ids, self.experts)
+        first, second = self.products(routing.ends, "ends", batch_invariant)
+        gate = self.activation, self.limit, self.interleaved
+        hidden = GATED_PRODUCT((gather(self.x, routing), *first[:3]), *first[3:], *gate)
+        return combine(GROUPED((hidden, *second[:3]), *second[3:]), self.weights, routing)
+
+    def by_ids(self) -> Tensor:
+        first, second = self.products(self.ids[0], "ids", False)
+        hidden = gated_product(Arguments(self.x, *first), Gate(*self[-3:]))
+        return combine_unsorted(Arguments(hidden, *second).product(), self.weights, self.ids, self.experts)
+
+    def flops(self) -> int:
+        width = restored(self.second, self.second_parts, self.second_format, False).shape[2]
+        return int(6 * self.ids.numel() * self.x.shape[1] * width)
+
+
+def _differentiate(compute: Formula, *arguments: Any) -> Tensor:
+    return _Layer(*arguments).routed() if needs_gradient(*arguments[:6]) else compute(*arguments)
+
+
+_ONE_TOKEN = Operator(
+    "experts_of_token(Tensor x, Tensor? first, Tensor? first_bias, Tensor? second, Tensor? second_bias, "
+    "Tensor weights, Tensor ids, Tensor[] first_parts, str first_format, Tensor[] second_parts, str second_format, "
+    f"int experts, {GATE_ARGUMENTS}) -> Tensor",
+    kernel=lambda *arguments: _Layer(*arguments).by_ids(),
+    shape=lambda x, *_: x.shape,
+    flops=lambda *arguments: _Layer(*arguments).flops(),
+    composite=lambda *arguments: _Layer(*arguments).routed(),
+    differentiate=_differentiate,
+    casts=5,  # a router's weights keep their precision
+)
 
 
 def _check_types(x: Tensor, ids: Tensor, weights: Tensor, **parameters: Tensor | None) -> None:

@@ -1,5 +1,6 @@
 """The gate of an expert as an operator: as a step of its own, and as the epilogue of a grouped product."""
 
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -8,25 +9,42 @@ from torch import Tensor
 
 from tilewright import ops
 from tilewright.fusion.fused import fuse
+from tilewright.fusion.gradient import Gradient
+from tilewright.fusion.recording import Recorder, replayed
 from tilewright.products.gated import GPT_OSS, GPT_OSS_SLOPE, Gate, GatedMatmul
 from tilewright.products.grouped import GroupedMatmul
 from tilewright.torch import _grouped
 from tilewright.torch._activations import activate
-from tilewright.torch._operator import Formula, Operator, check_alike, needs_gradient
+from tilewright.torch._operator import Formula, Operator, are_plain, check_alike, is_watched, needs_gradient
 
-_GATE = "str activation, float limit, bool interleaved"
+GATE_ARGUMENTS = "str activation, float limit, bool interleaved"
+
+
+def _halves(both: Any, gate: Gate) -> tuple[Any, Any]:
+    half = both.shape[1] // 2
+    return (both[:, 0::2], both[:, 1::2]) if gate.is_interleaved else (both[:, :half], both[:, half:])
+
+
+def _gated(gates: Any, ups: Any, gate: Gate) -> Any:
+    if gate.limit != inf:
+        gates, ups = ops.clip(gates, -inf, gate.limit), ops.clip(ups, -gate.limit, gate.limit)
+    if gate.activation == GPT_OSS:
+        return gates * ops.sigmoid(gates * GPT_OSS_SLOPE) * (ups + 1)
+    return getattr(ops, gate.activation)(gates) * ups
 
 
 @fuse
 def _fused(both: Any, gate: Gate) -> Any:
     """torch's own activations can round an element by where it lies, which batch invariance forbids."""
-    half = both.shape[1] // 2
-    gates, ups = (both[:, 0::2], both[:, 1::2]) if gate.is_interleaved else (both[:, :half], both[:, half:])
-    if gate.limit != inf:
-        gates, ups = ops.minimum(gates, gate.limit), ops.clip(ups, -gate.limit, gate.limit)
-    if gate.activation == GPT_OSS:
-        return gates * ops.sigmoid(gates * GPT_OSS_SLOPE) * (ups + 1)
-    return getattr(ops, gate.activation)(gates) * ups
+    return _gated(*_halves(both, gate), gate)
+
+
+@fuse
+def _fused_gradients(both: Any, grad: Any, gate: Gate) -> list[Any]:
+    """Of the gates and of the ups, in one pass."""
+    halves = _halves(both, gate)
+    graph = Gradient(recorder := Recorder(partial(_gated, gate=gate), halves), (0, 1))
+    return replayed(graph.results, zip((*recorder.leaves, *graph.seeds), (*halves, grad), strict=True))
 
 
 def _kernel(both: Tensor, *gate: Any) -> Tensor:
@@ -55,6 +73,9 @@ class _Gate(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (both,), is_recorded = ctx.saved_tensors, torch.is_grad_enabled()
+        if not (is_recorded or is_watched()) and are_plain((both, grad)):
+            halves = _fused_gradients(both, grad, gate := Gate(*ctx.gate))
+            return None, torch.stack(halves, 1 + gate.is_interleaved).flatten(1), None, None, None
         with torch.enable_grad():
             both = both if is_recorded else both.detach().requires_grad_()
             (grad,) = torch.autograd.grad(_composite(both, *ctx.gate), both, grad, create_graph=is_recorded)
@@ -62,7 +83,7 @@ class _Gate(torch.autograd.Function):  # type: ignore[misc]
 
 
 GATE = Operator(
-    f"gate(Tensor both, {_GATE}) -> Tensor",
+    f"gate(Tensor both, {GATE_ARGUMENTS}) -> Tensor",
     kernel=_kernel,
     shape=lambda both, *_: (both.shape[0], both.shape[1] // 2),
     flops=lambda *_: 0,
@@ -71,8 +92,8 @@ GATE = Operator(
 )
 
 
-def _product_kernel(*arguments: Any) -> Tensor:
-    given, gate = _grouped.Arguments(*arguments[:-3]), Gate(*arguments[-3:])
+def gated_product(given: _grouped.Arguments, gate: Gate) -> Tensor:
+    """The kernels alone."""
     check_alike(given.a, "a", b=given.b, bias=given.bias)
     # Whether one launch pays depends on the number of rows, and its sums are not rounded ahead of the gate.
     result = None if given.batch_invariant else given.run(GatedMatmul, gate)
@@ -92,8 +113,8 @@ def _differentiate_product(compute: Formula, *arguments: Any) -> Tensor:
 
 
 GATED_PRODUCT = Operator(
-    f"gated_grouped_matmul({_grouped.ARGUMENTS}, {_GATE}) -> Tensor",
-    kernel=_product_kernel,
+    f"gated_grouped_matmul({_grouped.ARGUMENTS}, {GATE_ARGUMENTS}) -> Tensor",
+    kernel=lambda *arguments: gated_product(_grouped.Arguments(*arguments[:-3]), Gate(*arguments[-3:])),
     shape=_product_shape,
     flops=lambda *arguments: _grouped.flops_of(*arguments[:-3]),
     composite=lambda *arguments: _composite(_grouped.composite(*arguments[:-3]), *arguments[-3:]),

@@ -14,7 +14,7 @@ from tilewright.torch._operator import Formula, Operator, apply_saving_first, ch
 from tilewright.torch._weights import flattened, restored
 
 ARGUMENTS = (
-    "Tensor a, Tensor? b, Tensor? bias, Tensor table, Tensor[] parts, str format, bool transposes, bool are_ends, "
+    "Tensor a, Tensor? b, Tensor? bias, Tensor table, Tensor[] parts, str format, bool transposes, str holds, "
     "bool batch_invariant"
 )
 
@@ -29,7 +29,7 @@ class Arguments(NamedTuple):
     parts: list[Tensor]  # of a quantised b
     format: str
     transposes: bool  # b, which spares a weight a view that autocast's cache would not know again
-    are_ends: bool
+    holds: str  # the table: "sizes" or "ends", and for the kernel alone "ids"
     batch_invariant: bool
 
     @property
@@ -37,9 +37,14 @@ class Arguments(NamedTuple):
         return restored(self.b, self.parts, self.format, self.transposes)
 
     def run(self, kind: type[Op], *settings: Any) -> Any:
-        arrays = {"a": self.a, "b": self.factor, "ends" if self.are_ends else "sizes": self.table}
+        arrays = {"a": self.a, "b": self.factor, self.holds: self.table}
         options = (), None, self.a.dtype, None, math_for(self.a), None, self.batch_invariant, None
         return run(kind, arrays if self.bias is None else arrays | {"bias": self.bias}, (), (*settings, *options))
+
+    def product(self) -> Tensor:
+        """The kernel alone."""
+        _check_types(self)
+        return self.run(GroupedMatmul)
 
 
 def grouped_matmul(a: Tensor, b: Any, *, sizes: Tensor | None = None, ends: Tensor | None = None) -> Tensor:
@@ -51,17 +56,11 @@ def grouped_matmul(a: Tensor, b: Any, *, sizes: Tensor | None = None, ends: Tens
     """
     if (sizes is None) == (ends is None):
         raise TypeError("pass exactly one of sizes and ends, to say where the groups lie")
-    table = sizes if ends is None else ends
+    holds, table = ("sizes", sizes) if ends is None else ("ends", ends)
     check_tensor(a, "a")
-    check_tensor(table, "sizes" if ends is None else "ends")
+    check_tensor(table, holds)
     plain, parts, format = flattened(b, "b")
-    return GROUPED((a, plain, None, table), parts, format, False, ends is not None, False)
-
-
-def _kernel(*arguments: Any) -> Tensor:
-    given = Arguments(*arguments)
-    _check_types(given)
-    return given.run(GroupedMatmul)
+    return GROUPED((a, plain, None, table), parts, format, False, holds, False)
 
 
 def _check_types(given: Arguments) -> None:
@@ -75,8 +74,7 @@ def _check_types(given: Arguments) -> None:
 def shape_of(*arguments: Any) -> tuple[int, ...]:
     given = Arguments(*arguments)
     _check_types(given)
-    a, b, table = tuple(given.a.shape), tuple(given.factor.shape), given.table
-    name = "ends" if given.are_ends else "sizes"
+    a, b, table, name = tuple(given.a.shape), tuple(given.factor.shape), given.table, given.holds
     if table.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} is {table.dtype}: use int32 or int64")
     if len(a) != 2 or len(b) not in (2, 3) or a[1] != b[-2]:
@@ -100,7 +98,7 @@ def composite(*arguments: Any) -> Tensor:
     if given.parts and torch._C._are_functorch_transforms_active():
         raise TypeError("a transform of torch.func cannot read a quantised weight: dequantize it beforehand")
     a, b = given.a, given.factor.dequantize(given.a.dtype) if given.parts else given.factor
-    ends = given.table.cummax(0).values if given.are_ends else given.table.clamp(min=0).cumsum(0)
+    ends = given.table.cummax(0).values if given.holds == "ends" else given.table.clamp(min=0).cumsum(0)
     groups = (torch.arange(a.shape[b.ndim == 2], device=a.device)[:, None] >= ends).sum(1, keepdim=True)
     masks = [groups == number for number in range(ends.shape[0])]
     if b.ndim == 2:
@@ -123,11 +121,11 @@ class _Grouped(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b, table, *parts), (format, transposes, are_ends, batch_invariant) = ctx.saved_tensors, ctx.options
+        (a, b, table, *parts), (format, transposes, holds, batch_invariant) = ctx.saved_tensors, ctx.options
         _, for_a, for_b, for_bias, *_ = ctx.needs_input_grad
 
         def product(left: Tensor, right: Tensor) -> Tensor:
-            return GROUPED((left, right, None, table), [], "", False, are_ends, False)
+            return GROUPED((left, right, None, table), [], "", False, holds, False)
 
         grad_a = grad_b = grad_bias = None
         if grad.ndim == 3:  # K was cut
@@ -135,7 +133,7 @@ class _Grouped(torch.autograd.Function):  # type: ignore[misc]
             grad_b = product(a.mT, grad) if for_b else None
         else:
             if for_a:
-                grad_a = GROUPED((grad, b, None, table), parts, format, not transposes, are_ends, batch_invariant)
+                grad_a = GROUPED((grad, b, None, table), parts, format, not transposes, holds, batch_invariant)
             if for_b:  # autograd would copy a weight's gradient if it did not lie as the weight does
                 grad_b = product(grad.mT, a) if transposes != ctx.b_is_by_columns else product(a.mT, grad)
                 grad_b = grad_b.mT if ctx.b_is_by_columns else grad_b
@@ -150,7 +148,7 @@ def differentiate(compute: Formula, *arguments: Any) -> Tensor:
 
 GROUPED = Operator(
     f"grouped_matmul({ARGUMENTS}) -> Tensor",
-    kernel=_kernel,
+    kernel=lambda *arguments: Arguments(*arguments).product(),
     shape=shape_of,
     flops=flops_of,
     composite=composite,

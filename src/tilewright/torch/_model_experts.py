@@ -86,7 +86,7 @@ def run_experts(
     def product(rows: Tensor, matrices: Any, bias: Tensor | None, order: Tensor | None) -> Tensor:
         plain, parts, format = flattened(matrices, "the experts")
         rows = rows if order is None else rows.gather(1, order.long()[expert_of_row])
-        return GROUPED((rows, plain, bias, routing.ends), parts, format, True, True, is_invariant)
+        return GROUPED((rows, plain, bias, routing.ends), parts, format, True, "ends", is_invariant)
 
     rows = product(gather(x, routing), first, biases[0], orders[0])
     rows = product(module._apply_gate(rows) if module.has_gate else module.act_fn(rows), second, biases[1], orders[1])

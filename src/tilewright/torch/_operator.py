@@ -71,12 +71,8 @@ class Operator:
             return self.overload(*tensors, *options)
         if device := _autocast.region(tensors[0]):
             tensors = (*[_autocast.cached_cast(x, device) for x in tensors[: self._casts]], *tensors[self._casts :])
-        if is_watched():
+        if is_watched() or not are_plain(tensors):
             return self._already_cast(device, *tensors, *options)
-        for each in tensors:
-            # Some gradients are zeros without memory, which the dispatcher fills in.
-            if each is not None and (type(each) not in PLAIN_KINDS or not _has_storage(each) or each._is_zerotensor()):
-                return self._already_cast(device, *tensors, *options)
         if needs_gradient(*tensors):
             return self._differentiate(self._kernel, *tensors, *options)
         return self._kernel(*tensors, *options)
@@ -135,6 +131,14 @@ class _Computed(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
+
+
+def are_plain(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Whether a kernel can read them. Some gradients are zeros without memory, which the dispatcher fills in."""
+    for each in tensors:
+        if each is not None and (type(each) not in PLAIN_KINDS or not _has_storage(each) or each._is_zerotensor()):
+            return False
+    return True
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

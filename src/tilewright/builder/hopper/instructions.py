@@ -62,10 +62,6 @@ class Hopper(ABC):
         """True in one lane of the warp. Unlike a test of the lane's number, ptxas knows that it is just one."""
 
     @abstractmethod
-    def uniform(self, value: Value) -> Value:
-        """A value on which the warp agrees. Told so, ptxas can keep it in a uniform register."""
-
-    @abstractmethod
     def sync_warp(self, k: Builder) -> None: ...
 
     @abstractmethod

@@ -54,9 +54,8 @@ class SwizzledTile:
         between_panels = 16 if self.k_major else line_bytes * self.depth
         between_eight_lines = 8 * line_bytes
         swizzle = {128: 1, 64: 2, 32: 3}[line_bytes]
-        hopper = hopper_of(start.k)
-        low = hopper.uniform((start.address(u32) & 0x3FFFF) >> 4 | (between_panels >> 4) << 16)
-        return Descriptor(self, hopper.descriptor(low, (between_eight_lines >> 4) | swizzle << 30))
+        low = start.k.machine.uniform((start.address(u32) & 0x3FFFF) >> 4 | (between_panels >> 4) << 16)
+        return Descriptor(self, hopper_of(start.k).descriptor(low, (between_eight_lines >> 4) | swizzle << 30))
 
 
 @dataclass(frozen=True)

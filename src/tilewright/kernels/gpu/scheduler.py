@@ -74,7 +74,7 @@ class SplitKScheduler:
         """In steps of that depth."""
         k, is_grouped = operands.k.k, operands.form.groups is not None
         if is_grouped:
-            (cursor := GroupCursor(operands, self._shape)).seek(self.number)
+            (cursor := GroupCursor(operands, self._shape, k.machine.wave_size)).seek(self.number)
             operands, row, column = cursor.tile(self.number)
             self._place(operands.batch[0], row, column)
         elif not self._is_dense:

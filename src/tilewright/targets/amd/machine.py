@@ -58,9 +58,7 @@ class AmdMachine(Machine):
             return Value(k, known, i32)
         body, k.ir = k.ir, k.prologue
         wave, lane = divmod(_intrinsic(k, "workitem.id.x", i32), self.wave_size)
-        wave = (
-            _intrinsic(k, "readfirstlane.i32", i32, wave) & next_power_of_two(ceil_div(k.threads, self.wave_size)) - 1
-        )
+        wave = self.uniform(wave) & next_power_of_two(ceil_div(k.threads, self.wave_size)) - 1
         thread = wave * self.wave_size | lane
         thread.ir.name, k.ir = "thread", body
         return thread
@@ -155,6 +153,9 @@ class AmdMachine(Machine):
     def read_lane(self, word: Value, lane: Value) -> Value:
         """It goes through LDS's crossbar, so lanes are named by addresses of words."""
         return _intrinsic(word.k, "ds.bpermute", u32, lane.bitcast(u32) * 4, word.bitcast(u32)).bitcast(word.dtype)
+
+    def uniform(self, word: Value) -> Value:
+        return _intrinsic(word.k, "readfirstlane.i32", word.dtype, word)
 
     def any_lane(self, condition: Value) -> Value:
         mask = u64 if self.wave_size == 64 else u32

@@ -23,9 +23,6 @@ class HopperMachine(NvidiaMachine, Hopper):
     def elect_one(self, k: Builder) -> Value:
         return ptx(k, "elect.sync _|$0, -1;", results=[boolean])[0]
 
-    def uniform(self, value: Value) -> Value:
-        return ptx(value.k, "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", value, results=[value.dtype])[0]
-
     def sync_warp(self, k: Builder) -> None:
         ptx(k, "bar.warp.sync -1;")
 

@@ -144,6 +144,9 @@ class NvidiaMachine(Machine):
     def read_lane(self, word: Value, lane: Value) -> Value:
         return ptx(word.k, "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", word, lane, results=[word.dtype])[0]
 
+    def uniform(self, word: Value) -> Value:
+        return ptx(word.k, "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", word, results=[word.dtype])[0]
+
     def any_lane(self, condition: Value) -> Value:
         return ptx(condition.k, "vote.sync.any.pred $0, $1, -1;", condition, results=[boolean])[0]
 

@@ -84,6 +84,10 @@ class SimulatedMachine(Machine):
         numbers = [part.to(i64) for part in complaint if isinstance(part, Value)]
         call(condition.k, VOID, "expect", words, operands=(condition, *numbers))
 
+    def uniform(self, word: Value) -> Value:
+        self.expect(self.read_lane(word, word.k.index(0)) == word, ["disagrees with its warp on a uniform value"])
+        return word
+
     def any_lane(self, condition: Value) -> Value:
         return condition.like(call(condition.k, condition.ir.type, "any_lane", operands=(condition,)))
 

@@ -46,7 +46,7 @@ class Cooperative:
     def producer(self) -> Iterator[None]:
         """One thread. setmaxnreg works only if the roles are the two branches of one test."""
         k, first = self._k, self._roles.consumers * WARPS
-        self.warp = self._hopper.uniform(k.wave)
+        self.warp = k.machine.uniform(k.wave)
         producing, self._consuming = k.fork(self.warp >= first)
         with producing:
             self._hopper.keep_registers(k, self._roles.registers[0], more=False)

@@ -53,7 +53,7 @@ def sliced_gemm(
     k.resident_groups = resident
     pipeline = Pipeline(k, (left, right), stages, consumer_warps)
     epilogue = CooperativeFixUp(k, form, a.outer, b.outer)  # lies over the stages
-    scheduler, warp = SplitKScheduler(k, form, (a.results, b.results)), hopper.uniform(k.wave)
+    scheduler, warp = SplitKScheduler(k, form, (a.results, b.results)), k.machine.uniform(k.wave)
     pipeline.publish()
     tile = scheduler.tile(Operands(k, form), mainloop.policy.depth).moved_back()
     left.prefetch(tile)

@@ -34,10 +34,6 @@ class SimulatedHopperMachine(SimulatedMachine, Hopper):
     def elect_one(self, k: Builder) -> Value:
         return k.lane == 0
 
-    def uniform(self, value: Value) -> Value:
-        self.expect(self.read_lane(value, value.k.index(0)) == value, ["disagrees with its warp on a uniform value"])
-        return value
-
     def sync_warp(self, k: Builder) -> None:
         _run(k, "sync_warp")
 
