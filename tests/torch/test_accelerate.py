@@ -6,8 +6,11 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.nn.utils import prune
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 from tilewright.torch import _choice, _warm
@@ -103,6 +106,30 @@ def test_a_warm_layer_notices_all_that_a_guard_does_not(device):
         layer.bias.untyped_storage().resize_(0)
         with pytest.raises(ValueError, match="bias has no memory"):
             layer(aligned)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_whatever_watches_sees_a_layer_that_is_already_warm():
+    class Recording(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    layer, x, seen = tw.torch.Linear(8, 8, bias=False).requires_grad_(False), torch.randn(4, 8), []
+    expected = layer(x)
+    with FlopCounterMode(display=False) as counter:
+        layer(x)
+    with torch.profiler.profile() as profile:
+        layer(x)
+    with Recording():
+        layer(x)
+    with forward_ad.dual_level():
+        assert_close(forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x))).tangent, expected)
+    assert counter.get_total_flops() == 2 * 4 * 8 * 8
+    assert "tilewright::matmul" in [each.name for each in profile.events()]
+    assert torch.ops.tilewright.matmul.default in seen
+    assert_close(torch.jit.trace(layer, x, check_trace=False)(2 * x), 2 * expected)
+    assert_close(torch.vmap(layer)(torch.stack([x, -x])), torch.stack([expected, -expected]))
 
 
 @pytest.mark.filterwarnings("ignore:.*(nested tensors is in prototype|Sparse CSR)")

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
-from torch._C import _is_any_autocast_enabled
-from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch._C import _is_torch_function_mode_enabled
+from torch._C._autograd import _profiler_enabled, _top_saved_tensors_default_hooks
 from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import functional
 
@@ -29,6 +30,7 @@ from tilewright.torch._operator import PLAIN_KINDS, is_watched, needs_gradient
 
 _Way: TypeAlias = Callable[[Tensor, Tensor, Any], Tensor]
 _VARIANTS = 16  # of strides, types and dispatch keys that are kept for one pair of shapes
+_LOW = 1 << 40  # no offset in a storage is larger
 
 
 class _Options(NamedTuple):
@@ -51,8 +53,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     if is_compiling() or type(a) not in PLAIN_KINDS:
         return through_operator(a, b, bias, *options[:3])
     try:
-        settings = is_grad_enabled(), get_num_threads(), _is_any_autocast_enabled() and _autocast.dtype_for(a)
-        key = a.shape, b.shape, bias is None, options, math_for(a), settings
+        key = a.shape, b.shape, bias is None, options, is_grad_enabled(), get_num_threads()
         known = ready.get(key, ())
     except UNREADABLE:
         return through_operator(a, b, bias, *options[:3])
@@ -64,9 +65,17 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
         return through_operator(a, b, bias, *options[:3])
     way = _chosen(a, b, bias, _Options(*options))
     if not is_watched():
-        guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        remember(key, ((guard.check, way), *known[: _VARIANTS - 1]))
+        remember(key, ((_guard(*tensors), way), *known[: _VARIANTS - 1]))
     return way(a, b, bias)
+
+
+def _guard(a: Tensor, *others: Tensor) -> Any:
+    """torch's sees whether autocast is on, but not its type, nor whether tf32 is allowed. Only some calls must ask."""
+    check = TensorGuards(a, *others, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    if not (_autocast.region(a) or (a.is_cuda and a.dtype is torch.float32)):
+        return check
+    dtype, math = _autocast.dtype_for(a), math_for(a)
+    return lambda a, *others: check(a, *others) and _autocast.dtype_for(a) is dtype and math_for(a) == math
 
 
 def _chosen(a: Tensor, b: Tensor, bias: Tensor | None, options: _Options) -> _Way:
@@ -127,10 +136,7 @@ class _Prepared:
         self.is_along_k = b.ndim == 2 and (b.stride(0) == 1) != options.is_linear
 
     def way(self, trains: bool) -> _Way:
-        return self.train if trains else self.infer
-
-    def infer(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        return self.long_way(a, b, bias) if is_watched() else self.launch(a, b, bias)
+        return self.train if trains else self.launch
 
     def train(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         if is_watched() or _top_saved_tensors_default_hooks(False) is not None:  # as a checkpoint has
@@ -138,18 +144,26 @@ class _Prepared:
         return _apply(a, b, bias, self)
 
     def launch(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        """The guard sees no addresses. Without memory, as after FSDP has freed it, an address is only an offset."""
-        at_a, at_b, at_bias = a.data_ptr(), b.data_ptr(), 0 if bias is None else bias.data_ptr()
+        """It asks what the guard does not. After a weight has streamed through the caches, each question costs 1 µs."""
         if (
-            (at_a % ALIGNMENT, at_b % ALIGNMENT, at_bias % ALIGNMENT) != self.skews
-            or at_a <= 16 * a.storage_offset()
-            or at_b <= 16 * b.storage_offset()
-            or (bias is not None and at_bias <= 16 * bias.storage_offset())
+            forward_ad._current_level >= 0
+            or _profiler_enabled()
+            or (_is_torch_function_mode_enabled() and is_watched())
+        ):
+            return self.long_way(a, b, bias)
+        at_a, at_b, at_bias = a.data_ptr(), b.data_ptr(), 0 if bias is None else bias.data_ptr()
+        if (at_a % ALIGNMENT, at_b % ALIGNMENT, at_bias % ALIGNMENT) != self.skews or (
+            (at_a < _LOW or at_b < _LOW or (bias is not None and at_bias < _LOW)) and _lack_memory(a, b, bias)
         ):
             return self.long_way(a, b, bias)
         at_out = (out := self.allocate()).data_ptr()
         self.launcher((at_a, at_b, at_out) if bias is None else (at_a, at_b, at_bias, at_out), self.stream())
         return out
+
+
+def _lack_memory(*tensors: Tensor | None) -> bool:
+    """As after FSDP has freed it. An address is then only an offset."""
+    return any(each is not None and each.data_ptr() <= 16 * each.storage_offset() for each in tensors)
 
 
 class _Dense(torch.autograd.Function):  # type: ignore[misc]
@@ -181,6 +195,5 @@ class _Dense(torch.autograd.Function):  # type: ignore[misc]
         return grad_a, grad_b, grad_bias, None
 
 
-_apply = super(
-    torch.autograd.Function, _Dense
-).apply  # past the Python that serves torch.func, which the guard excludes
+# Past the Python that serves torch.func, which the guard excludes.
+_apply = super(torch.autograd.Function, _Dense).apply

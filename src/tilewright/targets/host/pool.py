@@ -146,7 +146,9 @@ def groups_for(seconds: float) -> int:
 
 def is_brief(seconds: float) -> bool:
     """Whether launches that take so long are best run at once, by the thread that makes them."""
-    return seconds < (_OPENMP_SECONDS if runs_on_torchs() and thread_count() > 1 else SHARE_SECONDS)
+    if runs_on_torchs():
+        return seconds < (_OPENMP_SECONDS if thread_count() > 1 else _PATIENCE_SECONDS)
+    return seconds < SHARE_SECONDS
 
 
 @cache
