@@ -80,6 +80,8 @@ def test_the_figures_that_are_shown_are_those_that_rank(target):
         ("avx512", (4, 3000, 3000, "f32", "NN"), "streamed", False),
         ("avx512", (12, 12, 200_000, "f32", "NT"), "dots", True),
         ("avx2", (5, 5, 5, "f64", "NN", (100_000,)), "tiny", False),
+        *(("avx512", (side, side, side, "f64", "NN", (2000,)), "tiny", False) for side in (8, 16, 23, 48)),
+        ("avx512", (48, 48, 48, "f64", "NN"), "unpacked", False),
     ],
 )
 def test_each_kind_of_shape_goes_to_its_family(chip, problem, family, splits):

@@ -28,6 +28,8 @@ from tilewright.targets.host.pool import threads_for
 from tilewright.targets.launch import KernelSpec, Launch, Schedule
 
 _MAX_MC, _MAX_NC = 192, 512
+_FAR_BYTES, _MISS_CYCLES = 128 << 10, 4  # walking across the rows of a larger factor waits for every cache line
+_WORKGROUP_CYCLES = 500  # to claim one from the other threads, and to find its matrices
 _TALLEST = 8  # each row of a takes a general register
 _COPYING_ROWS, _NEAR_BYTES = 24, 24 << 10  # so many rows of a pay for a copy of a strip that is spread more widely
 
@@ -229,19 +231,23 @@ class Unpacked(Instance[Cpu]):
     def seconds(self, problem: Gemm, chip: Cpu, splits: int) -> float:
         arithmetic, (m, n, depth) = Arithmetic.widening(problem.form, chip), (problem.m, problem.n, problem.k)
         widest, vectors = _widest(arithmetic), ceil_div(n, arithmetic.lanes)
+        of_a, of_b = (_MISS_CYCLES * (side * depth * arithmetic.sums.size > _FAR_BYTES) for side in (m, n))
+        waiting = of_a * (problem.form.a.column_stride != 1)
 
         def strip(count: int) -> float:
             mr = _heights(arithmetic, count)[0]
-            steps = round_up(m, 2) / mr * (arithmetic.step_cycles(mr, count) + 0.5) * depth
+            steps = round_up(m, 2) / mr * (arithmetic.step_cycles(mr, count) + 0.5 + waiting) * depth
             return max(steps, 4 * depth) + m * (3 * count * problem.epilogue_weight + 4) + 40
 
         cycles = vectors // widest * strip(widest) + (strip(vectors % widest) if vectors % widest else 0)
         cycles *= min(0.5 + widest * arithmetic.lanes / n, 1) if problem.triangle else 1
         copying = 6 if problem.form.b.column_stride != 1 else 2 * (m >= _COPYING_ROWS or not _has_masks(arithmetic))
-        cycles += copying * vectors * depth * ceil_div(m, _MAX_MC)
+        cycles += (copying + of_b) * vectors * depth * ceil_div(m, _MAX_MC)
         # It fetches nothing ahead, and its strips cut across the rows of b and of the result.
-        beyond = max(problem.bytes_moved / problem.batch - chip.cache_bytes, 0)
-        return problem.batch * (cycles + 2 * beyond / BYTES_A_CYCLE) / CLOCK
+        size = problem.bytes_moved / problem.batch
+        cycles += 2 * max(size - chip.cache_bytes, 0) / BYTES_A_CYCLE
+        following = _WORKGROUP_CYCLES + min(size, chip.cache_bytes) / BYTES_A_CYCLE  # only the first is likely cached
+        return (problem.batch * cycles + (problem.batch - 1) * following) / CLOCK
 
     def schedule(self, problem: Gemm, chip: Cpu, splits: int) -> Schedule:
         seconds, arithmetic = self.seconds(problem, chip, splits), Arithmetic.widening(problem.form, chip)
