@@ -14,14 +14,16 @@ from tilewright.kernels.cpu.microkernel import RegisterTile
 from tilewright.kernels.cpu.runs import CACHE_LINE, prefetch_run, short_run_cycles, unrolled
 from tilewright.kernels.cpu.scheduler import Blocking, MacroTile
 from tilewright.kernels.cpu.underflow import would_flush
-from tilewright.kernels.tensor import Tensor
+from tilewright.kernels.tensor import Index, Tensor
 from tilewright.problem import Form, Gemm, M
 from tilewright.targets.chips import Cpu
 from tilewright.targets.launch import KernelSpec, Schedule
 
 KC_BYTES = 2048  # a micro-panel of a then fills under half of the first-level cache
 _MAX_NC = 4096
-_DEEP_BYTES = 256  # of k; with less, the panels stay near the core, and fetching them ahead only costs time
+# Up to so much of k, the result is most of the traffic. Blocks are then wider, so that its rows come in long runs, and
+# are stored a few vectors at a time. The panels stay near the core, and fetching them ahead would only cost time.
+_SHALLOW_BYTES, _STORED_VECTORS = 512, 8
 _COLD_ROWS = 256  # with more in a group, reading its b from memory takes too little of the time to be worth hiding
 _FETCHING_PANELS = 8  # of a: as they pass over a block of b, they share out fetching the next
 _L2_VECTOR_CYCLES = 2.4  # between vectors that stream from the second-level cache
@@ -59,10 +61,10 @@ class Packed(Blocked):
             multiplying *= min(0.5 + (self.mr + self.vectors * lanes) / (2 * problem.n), 1)
         return problem.batch * (multiplying + packing + 300) / CLOCK
 
-    def block_columns(self, arithmetic: Arithmetic, fetches_b: bool) -> int:
+    def block_columns(self, arithmetic: Arithmetic, is_deep: bool, fetches_b: bool) -> int:
         """Those of b that are packed at once: half of the second-level cache, or a third beside the next ones."""
         nr = self.vectors * arithmetic.lanes
-        return round_up(arithmetic.chip.cache_bytes // (3 if fetches_b else 2) // KC_BYTES - nr // 2, nr)
+        return round_up(arithmetic.chip.cache_bytes // (3 if fetches_b else 2) // _kc_bytes(is_deep) - nr // 2, nr)
 
     def schedule(self, problem: Gemm, chip: Cpu, splits: int) -> Schedule:
         arithmetic = Arithmetic.fastest(problem.form, chip)
@@ -71,7 +73,7 @@ class Packed(Blocked):
         # Where b's blocks share no packing of a, a tall tile needs only one, and more tiles even out the threads.
         blocks = max(loader.max_mc // problem.evened.m, 1) if loader is PanelLoaderA else _MAX_NC
         fetches_b = is_deep and _has_cold_b(problem)
-        max_nc = min(blocks * self.block_columns(arithmetic, fetches_b), _MAX_NC)
+        max_nc = min(blocks * self.block_columns(arithmetic, is_deep, fetches_b), _MAX_NC)
         edge_cost = loader.copy_cost * lanes, 1.5 * lanes
         blocking = Blocking(self.mr, self.vectors * lanes, loader.max_mc, max_nc, edge_cost)
         kernel = KernelSpec(packed_gemm, (problem.form.unaligned, self, chip, is_deep, fetches_b))
@@ -79,7 +81,11 @@ class Packed(Blocked):
 
 
 def _is_deep(problem: Gemm, arithmetic: Arithmetic) -> bool:
-    return problem.k * arithmetic.left.value.size > _DEEP_BYTES
+    return problem.k * arithmetic.left.value.size > _SHALLOW_BYTES
+
+
+def _kc_bytes(is_deep: bool) -> int:
+    return KC_BYTES if is_deep else _SHALLOW_BYTES
 
 
 def _has_cold_b(problem: Gemm) -> bool:
@@ -97,8 +103,9 @@ def packed_gemm(k: Builder, form: Form, instance: Packed, chip: Cpu, is_deep: bo
 def _multiply(tile: MacroTile, instance: Packed, chip: Cpu, is_deep: bool, fetches_b: bool) -> None:
     k, form = tile.row.k, tile.operands.form
     arithmetic = Arithmetic.fastest(form, chip)
-    mr, nr, kc = instance.mr, instance.vectors * arithmetic.lanes, KC_BYTES // arithmetic.left.value.size
-    block_columns = instance.block_columns(arithmetic, fetches_b)
+    mr, nr, kc = instance.mr, instance.vectors * arithmetic.lanes, _kc_bytes(is_deep) // arithmetic.left.value.size
+    block_columns = instance.block_columns(arithmetic, is_deep, fetches_b)
+    run = block_columns if is_deep else round_up(_STORED_VECTORS * arithmetic.lanes, nr)
     epilogue = BufferedEpilogue(tile, arithmetic.lanes)
     a = loader_for_a(form.a, arithmetic, is_deep)(k, tile.operands.a, arithmetic, mr, kc)
     b = BlockLoaderB(k, form.b, arithmetic, nr, block_columns, kc, is_deep)
@@ -131,17 +138,33 @@ def _multiply(tile: MacroTile, instance: Packed, chip: Cpu, is_deep: bool, fetch
             for more in range(each):
                 later.at(step * arithmetic.depth, own + more).prefetch(level=2)
 
-        def across(panel: Pointer, strip: Pointer, row: Value, first: Value, columns: Value, way: Arithmetic) -> None:
-            left, right = tile.wanted_columns(row, mr, first, columns)
-            for column in k.range(left // nr * nr, right, nr):
+        def across(panel: Pointer, row: Value, first: Value, part: Index, columns: Value, way: Arithmetic) -> None:
+            """Over so many columns of the block that starts at `first`, from `part` on."""
+            left, right = tile.wanted_columns(row, mr, first + part, columns)
+            for offset in k.range(left // nr * nr, right, nr):
+                column, target = part + offset, strip(row, first + part) + offset
                 for down in range(mr):
-                    prefetch_run(strip + down * epilogue.pitch + column, nr)
+                    prefetch_run(target + down * epilogue.pitch, nr if is_deep else 0)
                     with k.when(stores):
-                        prefetch_run(epilogue.out.at(row + down, first + column), nr)
+                        prefetch_run(epilogue.out.at(row + down, first + column), nr, level=1 if is_deep else 2)
                 sums = RegisterTile(k, way, mr, instance.vectors, b.initial_sums(column))
                 update = partial(rank_1_update, sums, panel, column)
                 unrolled(steps, way.unroll, update, partial(fetch_ahead, row, first, column, way.unroll))
-                sums.add_into(strip + column, epilogue.pitch, is_first=start == 0)
+                sums.add_into(target, epilogue.pitch, is_first=start == 0)
+
+        def strip(row: Value, column: Value) -> Pointer:
+            """Sums that need no second block of K all pass through the same few cache lines."""
+            return buffer + k.select(is_only_block, 0, row * epilogue.pitch + column)
+
+        def multiply_and_store(panel: Pointer, row: Value, first: Value, part: Index, columns: Value) -> None:
+            sweep = partial(across, panel, row, first, part, columns)
+            if arithmetic.may_flush:
+                is_tiny = would_flush(a.packer.least.biased(), b.packer.least.biased())
+                k.branch(is_tiny, partial(sweep, arithmetic.emulated), partial(sweep, arithmetic))
+            else:
+                sweep(arithmetic)
+            with k.when(stores):
+                epilogue.store(strip(row, first + part), row, first + part, k.minimum(mr, tile.rows - row), columns)
 
         a.load(a_source.starting_at(0, start), tile.rows, depth)
         for first in k.range(0, tile.columns, block_columns):
@@ -149,16 +172,9 @@ def _multiply(tile: MacroTile, instance: Packed, chip: Cpu, is_deep: bool, fetch
             b.load(b_source.starting_at(start, first), columns, depth)
             top, bottom = tile.wanted_rows(first, columns)
             for row in k.range(top // mr * mr, bottom, mr):
-                # Sums that need no second block of K all pass through the same few cache lines.
-                panel, strip = a.panel(row), buffer + k.select(is_only_block, 0, row * epilogue.pitch + first)
-                sweep = partial(across, panel, strip, row, first, columns)
-                if arithmetic.may_flush:
-                    is_tiny = would_flush(a.packer.least.biased(), b.packer.least.biased())
-                    k.branch(is_tiny, partial(sweep, arithmetic.emulated), partial(sweep, arithmetic))
-                else:
-                    sweep(arithmetic)
-                with k.when(stores):
-                    epilogue.store(strip, row, first, k.minimum(mr, tile.rows - row), columns)
+                panel = a.panel(row)
+                for part in (0,) if is_deep else k.range(0, columns, run):
+                    multiply_and_store(panel, row, first, part, k.minimum(run, columns - part))
 
     for a_source, b_source, buffer in epilogue.passes():
         for start, depth in tile.k_blocks(kc, grain):
