@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.arrays import dtypes
+from tilewright.arrays import dlpack, dtypes
 
 from support import TYPES, assert_product, bf16, f32, f64, factors, from_torch, poisoned
 
@@ -73,6 +73,13 @@ def test_jax_arrays(jax, dtype):
     assert isinstance(first, jax.Array)
     assert_product(np.asarray(first), a, b)
     assert_product(np.asarray(second), a, b, alpha=-1)
+
+
+def test_jax_gets_results_though_it_lends_every_array_as_read_only(jax, monkeypatch):
+    """It does so since version 0.12. NumPy's view of its memory has the same flag."""
+    monkeypatch.setattr(dlpack, "export", lambda array, *_: np.asarray(array).__dlpack__(max_version=(1, 0)))
+    a, b = factors(9, 7, 33, f32)
+    assert_product(np.asarray(tw.matmul(jax.numpy.asarray(a), jax.numpy.asarray(b))), a, b)
 
 
 def test_jax_is_eager_only_and_immutable(jax):

@@ -61,7 +61,7 @@ def under(mode):
 WATCHERS = [
     lambda call, x: make_fx(lambda x: call(x))(x),
     lambda call, x: make_fx(lambda x: call(x), pre_dispatch=True)(x),
-    lambda call, x: torch.jit.trace(lambda x: call(x), x),
+    *[lambda call, x: torch.jit.trace(lambda x: call(x), x)] * hasattr(torch.jit, "trace"),
     under(lambda: FlopCounterMode(display=False)),
     under(BaseTorchFunctionMode),
 ]

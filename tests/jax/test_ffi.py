@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 from ctypes import addressof, c_int64
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -19,6 +20,7 @@ from tilewright.targets.host.functions import address_of
 from support import assert_product, f32, factors, poisoned
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
+RENAMED = {"_Extension_Base": "_InternalExtension", "_GetMessage": "_GetDetails", "ExecutionContext": "InvokeContext"}
 
 
 def test_every_member_lies_where_jaxlibs_header_has_it():
@@ -35,6 +37,9 @@ def test_every_member_lies_where_jaxlibs_header_has_it():
             facts.append(f"sizeof(((XLA_FFI_{name} *)0)->{member}) == {ctypes.sizeof(kind)}")
         if name.endswith(("_Args", "_Version")):
             facts.append(f"XLA_FFI_{name}_STRUCT_SIZE == {abi.size_of(struct)}")
+    if "InvokeContext" in Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text():  # it has renamed these
+        for old, new in RENAMED.items():
+            facts = [each.replace(old, new) for each in facts]
     source = '#include "xla/ffi/api/c_api.h"\n' + "".join(f'static_assert({each}, "{each}");\n' for each in facts)
     command = [compiler, "-x", "c", "-include", "assert.h", "-fsyntax-only", "-I", jax.ffi.include_dir(), "-"]
     run = subprocess.run(command, input=source, text=True, capture_output=True)

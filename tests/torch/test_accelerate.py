@@ -128,7 +128,8 @@ def test_whatever_watches_sees_a_layer_that_is_already_warm():
     assert counter.get_total_flops() == 2 * 4 * 8 * 8
     assert "tilewright::matmul" in [each.name for each in profile.events()]
     assert torch.ops.tilewright.matmul.default in seen
-    assert_close(torch.jit.trace(layer, x, check_trace=False)(2 * x), 2 * expected)
+    if hasattr(torch.jit, "trace"):
+        assert_close(torch.jit.trace(layer, x, check_trace=False)(2 * x), 2 * expected)
     assert_close(torch.vmap(layer)(torch.stack([x, -x])), torch.stack([expected, -expected]))
 
 

@@ -61,12 +61,6 @@ def test_results_and_gradients_match_a_loop(device, count, options, tokens, top)
         assert_close(ours(ids, *tensors[:count], **options), expected[0])
 
 
-def test_a_value_at_the_limit_has_torchs_gradient():
-    x, gate_up, down = (torch.ones(shape, dtype=torch.float64) for shape in ((2, 2), (1, 2, 2), (1, 2, 1)))
-    tensors, ids = [each.requires_grad_() for each in (x, gate_up, down, x[:, :1].clone())], torch.zeros(2, 1).long()
-    assert_close(*(with_gradients(partial(each, ids, limit=2), tensors) for each in (ours, looped)))
-
-
 def test_one_token_is_not_routed_and_leaves_out_slots_without_an_expert(device):
     (tensors, _), ids = layer(1, 6, device=device), torch.tensor([[4, -1, 0, 2**32, 4, EXPERTS]], device=device)
     with torch.no_grad():

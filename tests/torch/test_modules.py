@@ -62,7 +62,10 @@ class Tower(nn.Module):
     [
         lambda model, inputs: torch.fx.symbolic_trace(model),
         lambda model, inputs: torch.export.export(model, inputs).module(),
-        lambda model, inputs: torch.jit.trace(model, inputs),
+        pytest.param(
+            lambda model, inputs: torch.jit.trace(model, inputs),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace"),
+        ),
     ],
     ids=["fx", "export", "jit"],
 )

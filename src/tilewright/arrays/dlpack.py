@@ -60,8 +60,8 @@ def export(array: Any, device: Device, stream: int) -> object:
         return array.__dlpack__(stream=handshake)
 
 
-def read(capsule: object, device: Device, argument: str) -> tuple[View, int]:
-    """The view and the address in a capsule."""
+def read(capsule: object, device: Device, argument: str, *, is_fresh: bool = False) -> tuple[View, int]:
+    """The view and the address in a capsule. An immutable array may be written while it `is_fresh`."""
     name = _name_of(capsule)
     pointer, flags = _pointer_of(capsule, name), 0
     if name == b"dltensor_versioned":
@@ -78,4 +78,5 @@ def read(capsule: object, device: Device, argument: str) -> tuple[View, int]:
     address = (tensor.data or 0) + tensor.byte_offset
     if not tensor.data and 0 not in shape:
         raise ValueError(f"{argument} has no memory behind it: pass an array that holds data")
-    return View(dtype, shape, strides, device, alignment_of(address), not flags & (_READ_ONLY | _IS_COPY)), address
+    is_writable = not flags & (_IS_COPY if is_fresh else _IS_COPY | _READ_ONLY)
+    return View(dtype, shape, strides, device, alignment_of(address), is_writable), address

@@ -328,16 +328,17 @@ class _Stream:
 class Loan:
     """An array borrowed through DLPack, for work on one stream."""
 
-    def __init__(self, array: Any, stream: int, argument: str) -> None:
+    def __init__(self, array: Any, stream: int, argument: str, *, is_fresh: bool = False) -> None:
         self.array, device = array, dlpack.device_of(array, argument)
         self._capsule = dlpack.export(array, device, stream)
-        self.view, self.address = dlpack.read(self._capsule, device, argument)
+        self.view, self.address = dlpack.read(self._capsule, device, argument, is_fresh=is_fresh)
 
 
 class DLPack(Library):
     """Any other library. Its arrays are handled as `Loan`s, and results come from its array namespace."""
 
     name, is_lent = "DLPack", True
+    _owns_results = False  # whether we know that nothing else shares a new array's memory, though it is read-only
 
     def borrow(self, array: Any, stream: int, argument: str, *, writes: bool = False) -> Loan:
         return Loan(array, stream, argument)
@@ -357,7 +358,7 @@ class DLPack(Library):
         empty = self._empty(view, like.array)
 
         def allocate() -> Loan:
-            result = Loan(empty(), 0, "the result")
+            result = Loan(empty(), 0, "the result", is_fresh=self._owns_results)
             if 0 not in view.shape and not result.view.lies_as(view):
                 raise TypeError(f"{type(result.array).__name__} does not allocate plain row-major arrays: pass out=")
             return result
@@ -382,7 +383,7 @@ class DLPack(Library):
 
 
 class Jax(DLPack):
-    name = "JAX"
+    name, _owns_results = "JAX", True
 
     def borrow(self, array: Any, stream: int, argument: str, *, writes: bool = False) -> Loan:
         if writes:

@@ -106,7 +106,7 @@ def _check_tools(compiler: list[str], *, needs_python: bool) -> None:
         raise ValueError(f"exporting needs a C compiler, and there is no '{compiler[0]}': install one, or set CC")
     has_library = ".so" in _libpython().name and _libpython().exists()
     if needs_python and not (has_library and Path(sysconfig.get_path("include"), "Python.h").exists()):
-        mend = "install its development package, or use a Python that was built with --enable-shared"
+        mend = "install its development package (conda's is libpython), or use one built with --enable-shared"
         raise ValueError(f"a library for a GPU starts Python, and so needs libpython and Python.h: {mend}")
 
 

@@ -49,7 +49,7 @@ def _clipped(g: Node, x: Any, low: Any = None, high: Any = None) -> Any:
     return g if high is None else _where(x <= high, g)
 
 
-# For each operand: its gradient, from that of the result, the result, and the operands. Ties are settled as in torch.
+# For each operand: its gradient, from that of the result, the result, and the operands.
 _RULES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "add": (lambda g, *_: g, lambda g, *_: g),
     "subtract": (lambda g, *_: g, lambda g, *_: -g),
