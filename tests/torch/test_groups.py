@@ -72,8 +72,11 @@ def test_a_frozen_weight_passes_gradients_through_in_a_compiled_graph(device):
     x, w = drawn((10, 32), (3, 16, 32), dtype=torch.float32, device=device)
     q = tw.prepack(tw.quantize(w.detach(), "i4", block=(1, 16)))
     expected = with_gradients(lambda x: looped(x.double(), q.dequantize().double().mT).float(), [x])
-    compiled = torch.compile(lambda x, q: ours(x, q.T), backend="aot_eager", fullgraph=True, dynamic=True)
-    assert_close(with_gradients(lambda x: compiled(x, q), [x]), expected, rtol=1e-4, atol=1e-4)
+    turns = torch.__version__ >= "2.13"  # an older one cannot trace `q.T`
+    compiled = torch.compile(
+        lambda x, q: ours(x, q.T if turns else q), backend="aot_eager", fullgraph=True, dynamic=True
+    )
+    assert_close(with_gradients(lambda x: compiled(x, q if turns else q.T), [x]), expected, rtol=1e-4, atol=1e-4)
     assert_close(with_gradients(lambda x: ours(x, q.T), [x]), expected, rtol=1e-4, atol=1e-4)
     with pytest.raises(TypeError, match="dequantize it beforehand"):
         torch.func.vjp(lambda x: ours(x, q.T), x)

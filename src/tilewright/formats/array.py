@@ -46,7 +46,8 @@ class QuantizedArray:
     ) -> Self:
         """From parts that are known to fit: checking them costs more than a launch."""
         made = cls.__new__(cls)
-        vars(made).update(data=data, scale=scale, format=format, zero=zero, tensor_scale=tensor_scale, order=order)
+        for name, each in zip(("format", *PARTS), (format, data, scale, zero, tensor_scale, order), strict=True):
+            object.__setattr__(made, name, each)  # torch.compile cannot trace `vars` in version 2.11
         return made
 
     @property
@@ -102,7 +103,8 @@ class QuantizedArray:
         """It holds no view that could go out of date, so it is kept for each `x @ p.T`."""
         kept: Self | None = getattr(self, "_transposed", None)  # torch.compile cannot trace cached_property's lock
         if kept is None:
-            kept = vars(self)["_transposed"] = self.unchecked(format=self.format.transposed, **parts_of(self))
+            kept = self.unchecked(format=self.format.transposed, **parts_of(self))
+            object.__setattr__(self, "_transposed", kept)
         return kept
 
     def __getitem__(self, index: Any) -> Self:

@@ -278,7 +278,7 @@ class TorchFused:
                 _, parts, format = flattened(each, "an argument")
                 tensors += parts
                 outline.append((_QUANTISED, len(parts), format))
-            elif isinstance(each, int | float | SymInt | SymFloat) and not isinstance(each, bool):
+            elif isinstance(each, (int, float, SymInt, SymFloat)) and not isinstance(each, bool):
                 numbers.append(each)
                 outline.append((_NUMBER,))
             else:

@@ -1,5 +1,7 @@
 """Our implementation of transformers' modules of experts, for its registry."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
@@ -98,7 +100,7 @@ def run_experts(
 
 def _known_gate(module: Any) -> dict[str, Any] | None:
     """The options of `experts` that compute the module's gate. Models override it at will, so few are recognised."""
-    if not module.has_gate or getattr(module, "has_post_expert_norm", False) or "_apply_gate" in vars(module):
+    if not module.has_gate or getattr(module, "has_post_expert_norm", False) or "_apply_gate" in module.__dict__:
         return None
     method = type(module)._apply_gate.__qualname__
     if method == "GptOssExperts._apply_gate" and module.alpha == GPT_OSS_SLOPE:

@@ -73,7 +73,7 @@ class _Experts(QuantizedLayer):
         ids, weights = (*routing, *named.values())
         if ids.is_floating_point():
             ids, weights = weights, ids
-        (first, order), (second, other) = (self._matrices(name) for name in matrix_names(self))
+        (first, order), (second, other) = [self._matrices(name) for name in matrix_names(self)]
         return run_experts(self, first, second, hidden_states, ids, weights, (order, other))
 
     def _matrices(self, name: str) -> tuple[Any, Tensor | None]:
