@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tilewright.products.gated import Gate, GatedMatmul
-from tilewright.runtime.dispatch import run
+from tilewright.runtime.dispatch import describe, run
 from tilewright.runtime.plan import Plan
 
 from exact_weights import SCHEMES, exact_weight, placed
@@ -23,8 +23,11 @@ def wherever_possible(monkeypatch):
 def gated(backend, x, w, gate, bias=None, instance=None):
     arrays = {"a": x, "b": w, "sizes": to_device(backend, SIZES)}
     arrays |= {} if bias is None else {"bias": to_device(backend, bias)}
-    out = run(GatedMatmul, arrays, (), (gate, (), backend.target, "f32", None, "default", None, False, instance))
-    return backend._get(out) if backend.is_gpu and out is not None else out
+    settings = gate, (), backend.target, "f32", None, "default", None, False, instance
+    if not describe(GatedMatmul, arrays, settings).results:
+        return None
+    out = run(GatedMatmul, arrays, (), settings)
+    return backend._get(out) if backend.is_gpu else out
 
 
 def assert_gated(found, x, w, gate, bias=None):

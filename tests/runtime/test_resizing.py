@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.arrays.dtypes import bf16, c64, e4m3, f16, f32, f64, i8
+from tilewright.arrays.dtypes import bf16, c64, e4m3, f16, f32, f64, i8, i32
 from tilewright.arrays.view import CPU, View
 from tilewright.builder import Parameter
 from tilewright.formats.format import Format
+from tilewright.fusion.experts import Experts
 from tilewright.planning import tuning
 from tilewright.planning.request import Number
+from tilewright.products.gated import Gate
 from tilewright.products.interaction import InteractionOp
 from tilewright.products.matmul import Matmul, _describe
 from tilewright.runtime import dispatch, resizing
@@ -105,6 +107,17 @@ def test_a_replayed_interaction_has_the_table_of_a_planned_one(name, is_backward
         views = {"x": View.contiguous(f16, (batch, 27, 128))}
         views |= {"grad": View.contiguous(f16, (batch, 479))} if is_backward else {}
         replayed.append(replays_as_planned(InteractionOp, views, {}, (target,)))
+    assert sum(replayed) > len(replayed) / 3
+
+
+@pytest.mark.parametrize("name", ["cpu", "sm_90"])
+def test_a_replayed_layer_of_experts_has_the_table_of_a_planned_one(name):
+    target, replayed = Planner(name), []
+    for tokens in (1, 1, 1, *range(33, 60), 1):
+        shapes = {"x": (tokens, 256), "gate_up": (8, 256, 192), "down": (8, 96, 256), "weights": (tokens, 2)}
+        views = {name: View.contiguous(bf16, shape) for name, shape in shapes.items()}
+        views["ids"] = View.contiguous(i32, (tokens, 2))
+        replayed.append(replays_as_planned(Experts, views, {}, (Gate("silu"), target, "default", False)))
     assert sum(replayed) > len(replayed) / 3
 
 

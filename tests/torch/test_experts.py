@@ -61,7 +61,7 @@ def test_results_and_gradients_match_a_loop(device, count, options, tokens, top)
         assert_close(ours(ids, *tensors[:count], **options), expected[0])
 
 
-def test_one_token_is_not_routed_and_leaves_out_slots_without_an_expert(device):
+def test_one_token_leaves_out_slots_without_an_expert(device):
     (tensors, _), ids = layer(1, 6, device=device), torch.tensor([[4, -1, 0, 2**32, 4, EXPERTS]], device=device)
     with torch.no_grad():
         expected = looped(ids, *tensors)
@@ -70,7 +70,7 @@ def test_one_token_is_not_routed_and_leaves_out_slots_without_an_expert(device):
         assert_close(torch.compile(ours, backend="aot_eager", fullgraph=True)(ids, *tensors), expected)
         with FlopCounterMode(display=False) as counter:
             ours(ids, *tensors)
-    assert counter.get_flop_counts()["Global"] == {torch.ops.tilewright.experts_of_token: 6 * 6 * INNER * HIDDEN}
+    assert counter.get_flop_counts()["Global"] == {torch.ops.tilewright.experts: 6 * 6 * INNER * HIDDEN}
 
 
 @pytest.mark.parametrize("tokens", [1, 9])
@@ -237,5 +237,18 @@ def test_a_captured_step_replays_under_another_routing(tokens):
 def test_bad_calls_are_refused(name, change, error, message):
     tensors, ids = layer()
     given = dict(zip(("x", "gate_up", "down", "weights", "gate_up_bias", "down_bias"), tensors, strict=True), ids=ids)
-    with pytest.raises(error, match=message):
-        tw.torch.experts(**given | {name: change(given.get(name))})
+    with torch.no_grad():
+        tw.torch.experts(**given)  # so that a warm call would leave out the checks
+        with pytest.raises(error, match=message):
+            tw.torch.experts(**given | {name: change(given.get(name))})
+
+
+def test_a_warm_layer_still_records_gradients_and_follows_autocast_and_strides():
+    tensors, ids = layer(dtype=torch.float32)
+    with torch.no_grad():
+        cold, warm = ours(ids, *tensors), ours(ids, *tensors)
+        assert torch.equal(cold, warm)
+        assert torch.equal(cold, ours(ids.T.contiguous().T, tensors[0].T.contiguous().T, *tensors[1:]))
+        with torch.autocast("cpu", torch.bfloat16):
+            assert ours(ids, *tensors).dtype is torch.bfloat16
+    assert_near(with_gradients(partial(ours, ids), tensors), with_gradients(partial(looped, ids), tensors), 1e-5)

@@ -25,3 +25,11 @@ def test_accelerate_reaches_experts_and_keeps_their_results_and_gradients(kind, 
     assert any(event.name == "tilewright::grouped_matmul" for event in profile.events())
     wanted = with_gradients(lambda x, *_: plain(x, ids, weights.double()), [x.double(), *plain.parameters()])
     assert_close(got, wanted, check_dtype=False, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:tw.torch.accelerate")
+def test_an_exported_module_keeps_our_operator():
+    module, inputs = tw.torch.accelerate(module_of_experts("silu")), routed("cpu")
+    program = torch.export.export(module, (*inputs,))
+    assert any(str(node.target).startswith("tilewright.") for node in program.graph.nodes)
+    assert_close(program.module()(*inputs), module(*inputs))

@@ -13,7 +13,7 @@ from tilewright.problem import Gemm
 from tilewright.products.grouped import GroupedMatmul
 from tilewright.runtime.plan import Plan
 from tilewright.symbolic import gcd
-from tilewright.targets.launch import Address, Argument, Schedule, TensorMap
+from tilewright.targets.launch import Schedule
 
 GPT_OSS, GPT_OSS_SLOPE, GPT_OSS_LIMIT = "gpt_oss", 1.702, 7.0
 _UP = "up:"  # before the name of a slot, for the second half of what that holds
@@ -38,7 +38,7 @@ class Gate(NamedTuple):
 class GatedMatmul(GroupedMatmul):
     """[T, K] by [G, K, 2N] gives [T, N]. Its first setting is the `Gate`, and the others are those of `Matmul`.
 
-    Where the gate had better be a step of its own, a call launches nothing and returns None.
+    Where the gate had better be a step of its own, it has no results, and launches nothing.
     """
 
     def __init__(self, views: Any, formats: Any, gate: Gate, *settings: Any) -> None:
@@ -54,8 +54,6 @@ class GatedMatmul(GroupedMatmul):
                 wide.shape[0] * wide.shape[1] * wide.dtype.size
             ):
                 self.results["out"] = out
-        if not self.results:
-            self.finish = lambda _: None
 
     def _has_halves(self, matrix: Matrix) -> bool:
         """Whether no block or byte is shared by a gate and an up."""
@@ -70,7 +68,7 @@ class GatedMatmul(GroupedMatmul):
         return replace(matrix, shape=shape, strides=strides, alignment=gcd(matrix.alignment, shift)), shift
 
     def _dual(self, whole: Gemm, out: View) -> Gemm:
-        self._shifts = {_UP + x.slot: self._half(x)[1] for x in (whole.b, *whole.b.qparams, *whole.inputs)}
+        self._ups = {_UP + x.slot: (x.slot, self._half(x)[1]) for x in (whole.b, *whole.b.qparams, *whole.inputs)}
 
         def paired(matrix: Matrix) -> Matrix:
             return replace(self._half(matrix)[0], dual=_UP + matrix.slot).with_qparams(paired)
@@ -87,20 +85,6 @@ class GatedMatmul(GroupedMatmul):
     @cached_property
     def schedule(self) -> Schedule:
         """A call passes whole arrays, since slicing a quantised one would take longer than a launch."""
-        if not self.results:
-            return Schedule(())
-        own = self.plan.schedule
-        moved = ({name: self._moved(each) for name, each in x.arguments.items()} for x in own.launches)
-        return replace(
-            own, launches=tuple(replace(x, arguments=new) for x, new in zip(own.launches, moved, strict=True))
-        )
-
-    def _moved(self, argument: Argument) -> Argument:
-        match argument:
-            case TensorMap(address):
-                return replace(argument, address=self._moved(address))  # type: ignore[arg-type]
-            case Address(slot, offset) if slot in self._shifts:
-                return replace(argument, slot=slot.removeprefix(_UP), offset=offset + self._shifts[slot])
-        return argument
+        return self.plan.schedule.moved(self._ups) if self.results else Schedule(())
 
     hazards = ()  # the result is always new

@@ -111,6 +111,15 @@ def run(kind: type[Op], arrays: Arrays, numbers: Values, settings: tuple[Any, ..
     return prepared.finish(prepared.launch(arrays, addresses + numbers, prepared.current_stream(), prepared.allocators))
 
 
+def run_if_ready(kind: type[Op], arrays: Arrays, settings: tuple[Any, ...]) -> Any:
+    """None, unless `run` has had this signature. A caller whose checks follow from that may leave them out."""
+    signature, addresses = read((*arrays.values(),))
+    prepared = ready.get((kind, settings, signature, *arrays))
+    return prepared and prepared.finish(
+        prepared.launch(arrays, addresses, prepared.current_stream(), prepared.allocators)
+    )
+
+
 def _run_with_care(kind: type[Op], given: Arrays, numbers: Values, settings: tuple[Any, ...], stream: Any) -> Any:
     """For a new signature, a stream that the caller names, and arrays that must be borrowed or copied."""
     prepared, arrays, addresses = find(kind, given, settings, stream)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -109,6 +109,20 @@ class Schedule:
         workspace = max((part.workspace_bytes for part in parts), default=0)
         counters = max((part.counter_bytes for part in parts), default=0)
         return cls(tuple(launch for part in parts for launch in part.launches), workspace, counters)
+
+    def moved(self, places: Mapping[str, tuple[str, int]]) -> Schedule:
+        """With each of these slots as another, from so many bytes on."""
+
+        def move(argument: Any) -> Any:
+            match argument:
+                case TensorMap(address):
+                    return replace(argument, address=move(address))
+                case Address(slot, offset) if slot in places:
+                    return replace(argument, slot=places[slot][0], offset=offset + places[slot][1])
+            return argument
+
+        launches = (replace(x, arguments={name: move(y) for name, y in x.arguments.items()}) for x in self.launches)
+        return replace(self, launches=(*launches,))
 
 
 class Hazard(NamedTuple):

@@ -1,25 +1,27 @@
-"""The layer of a mixture of experts: route, the first product with its gate, the second product, and combine.
+"""The layer of a mixture of experts: route, the first product with its gate, the second product, and combine."""
 
-One token needs no routing: its ids name the matrices of both products.
-"""
-
-from math import inf
+from contextlib import suppress
+from math import inf, prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from tilewright.fusion.experts import Experts
 from tilewright.planning.grouped import MAX_GROUPS
 from tilewright.products.gated import GPT_OSS, GPT_OSS_LIMIT, Gate
+from tilewright.runtime.dispatch import UNREADABLE, run, run_if_ready
 from tilewright.torch import _autocast
 from tilewright.torch._activations import ACTIVATIONS
-from tilewright.torch._choice import TYPES
-from tilewright.torch._gate import GATE_ARGUMENTS, GATED_PRODUCT, gated_product
-from tilewright.torch._grouped import GROUPED, Arguments
-from tilewright.torch._operator import Formula, Operator, check_tensor, needs_gradient
-from tilewright.torch._routing import combine, combine_unsorted, gather, route
+from tilewright.torch._choice import TYPES, math_for
+from tilewright.torch._gate import GATE, GATE_ARGUMENTS
+from tilewright.torch._grouped import GROUPED
+from tilewright.torch._operator import Formula, Operator, check_tensor, is_watched, needs_gradient
+from tilewright.torch._routing import combine, gather, route
 from tilewright.torch._weights import flattened, restored
 
+_NAMES = "x", "gate_up", "gate_up_bias", "down", "down_bias", "weights", "ids"
 _GATES = (*filter(None, ACTIVATIONS), GPT_OSS)
 
 
@@ -49,76 +51,89 @@ def experts(
         limit: Clamps the gate from above, and up from both sides. By default there is none, or 7 for "gpt_oss".
         batch_invariant: Make a token's bits independent of the other tokens, and of how they are routed.
     """
-    (first, *of_first), (second, *of_second) = flattened(gate_up, "gate_up"), flattened(down, "down")
-    _check_types(x, ids, weights, gate_up=first, down=second, gate_up_bias=gate_up_bias, down_bias=down_bias)
-    _check_shapes(x, gate_up, down, ids, weights, gate_up_bias, down_bias)
     if activation not in _GATES:
         raise ValueError(f"unknown activation {activation!r}: use one of {', '.join(_GATES)}")
     if limit is not None and not limit > 0:
         raise ValueError(f"limit must be positive, or None, not {limit!r}")
     gate = activation, float(limit or (GPT_OSS_LIMIT if activation == GPT_OSS else inf)), bool(interleaved)
+    if not (is_compiling() or is_watched() or torch._C._is_any_autocast_enabled()):
+        with suppress(*UNREADABLE):  # the checks below say what is wrong
+            arrays = _arrays(x, _transposed(gate_up), gate_up_bias, _transposed(down), down_bias, weights, ids)
+            if (result := run_if_ready(Experts, arrays, (Gate(*gate), None, math_for(x), batch_invariant))) is not None:
+                return result
+    (first, *of_first), (second, *of_second) = flattened(gate_up, "gate_up"), flattened(down, "down")
+    _check_types(x, ids, weights, gate_up=first, down=second, gate_up_bias=gate_up_bias, down_bias=down_bias)
+    _check_shapes(x, gate_up, down, ids, weights, gate_up_bias, down_bias)
     tensors = x, first, gate_up_bias, second, down_bias, weights, ids
-    others: tuple[Any, ...] = *of_first, *of_second, down.shape[0], *gate
-    if batch_invariant or x.shape[0] != 1:
-        return _Layer(*tensors, *others).routed(bool(batch_invariant))
-    return _ONE_TOKEN(tensors, *others)
+    return _EXPERTS(tensors, *of_first, *of_second, *gate, bool(batch_invariant))
+
+
+def _transposed(matrices: Any) -> Any:
+    return matrices.mT if isinstance(matrices, Tensor) else matrices.T
+
+
+def _arrays(*given: Any) -> dict[str, Any]:
+    return {name: each for name, each in zip(_NAMES, given, strict=True) if each is not None}
 
 
 class _Layer(NamedTuple):
-    """A quantised stack of matrices is None, and has parts and a format."""
+    """The operator's arguments. A quantised stack of matrices is None, and has parts and a format."""
 
     x: Tensor
-    first: Tensor | None
-    first_bias: Tensor | None
-    second: Tensor | None
-    second_bias: Tensor | None
+    gate_up: Tensor | None
+    gate_up_bias: Tensor | None
+    down: Tensor | None
+    down_bias: Tensor | None
     weights: Tensor
     ids: Tensor
-    first_parts: list[Tensor]
-    first_format: str
-    second_parts: list[Tensor]
-    second_format: str
-    experts: int
+    gate_up_parts: list[Tensor]
+    gate_up_format: str
+    down_parts: list[Tensor]
+    down_format: str
     activation: str
     limit: float
     interleaved: bool
+    batch_invariant: bool
 
-    def products(self, table: Tensor, holds: str, batch_invariant: bool) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """The `Arguments` of each, but for its rows."""
-        return (
-            (self.first, self.first_bias, table, self.first_parts, self.first_format, True, holds, batch_invariant),
-            (self.second, self.second_bias, table, self.second_parts, self.second_format, True, holds, batch_invariant),
-        )
+    @property
+    def gate(self) -> Gate:
+        return Gate(self.activation, self.limit, self.interleaved)
 
-    def routed(self, batch_invariant: bool = False) -> Tensor:
-        routing = route(self.ids, self.experts)
-        first, second = self.products(routing.ends, "ends", batch_invariant)
-        gate = self.activation, self.limit, self.interleaved
-        hidden = GATED_PRODUCT((gather(self.x, routing), *first[:3]), *first[3:], *gate)
-        return combine(GROUPED((hidden, *second[:3]), *second[3:]), self.weights, routing)
+    @property
+    def second(self) -> Any:
+        """[E, I, H]."""
+        return restored(self.down, self.down_parts, self.down_format, True)
 
-    def by_ids(self) -> Tensor:
-        first, second = self.products(self.ids[0], "ids", False)
-        hidden = gated_product(Arguments(self.x, *first), Gate(*self[-3:]))
-        return combine_unsorted(Arguments(hidden, *second).product(), self.weights, self.ids, self.experts)
+    def at_once(self) -> Tensor:
+        x, weights, ids = (each.contiguous() for each in (self.x, self.weights, self.ids))
+        first = restored(self.gate_up, self.gate_up_parts, self.gate_up_format, True)
+        arrays = _arrays(x, first, self.gate_up_bias, self.second, self.down_bias, weights, ids)
+        return run(Experts, arrays, (), (self.gate, None, math_for(x), self.batch_invariant))
+
+    def by_steps(self) -> Tensor:
+        """Each is an operator with a gradient."""
+        routing, options = route(self.ids, self.second.shape[0]), (True, "ends", self.batch_invariant)
+        first = gather(self.x, routing), self.gate_up, self.gate_up_bias, routing.ends
+        hidden = GATE((GROUPED(first, self.gate_up_parts, self.gate_up_format, *options),), *self.gate)
+        rows = GROUPED((hidden, self.down, self.down_bias, routing.ends), self.down_parts, self.down_format, *options)
+        return combine(rows, self.weights, routing)
 
     def flops(self) -> int:
-        width = restored(self.second, self.second_parts, self.second_format, False).shape[2]
-        return int(6 * self.ids.numel() * self.x.shape[1] * width)
+        return int(6 * self.ids.numel() * prod(self.second.shape[1:]))
 
 
 def _differentiate(compute: Formula, *arguments: Any) -> Tensor:
-    return _Layer(*arguments).routed() if needs_gradient(*arguments[:6]) else compute(*arguments)
+    return _Layer(*arguments).by_steps() if needs_gradient(*arguments[:6]) else compute(*arguments)
 
 
-_ONE_TOKEN = Operator(
-    "experts_of_token(Tensor x, Tensor? first, Tensor? first_bias, Tensor? second, Tensor? second_bias, "
-    "Tensor weights, Tensor ids, Tensor[] first_parts, str first_format, Tensor[] second_parts, str second_format, "
-    f"int experts, {GATE_ARGUMENTS}) -> Tensor",
-    kernel=lambda *arguments: _Layer(*arguments).by_ids(),
+_EXPERTS = Operator(
+    "experts(Tensor x, Tensor? gate_up, Tensor? gate_up_bias, Tensor? down, Tensor? down_bias, Tensor weights, "
+    "Tensor ids, Tensor[] gate_up_parts, str gate_up_format, Tensor[] down_parts, str down_format, "
+    f"{GATE_ARGUMENTS}, bool batch_invariant) -> Tensor",
+    kernel=lambda *arguments: _Layer(*arguments).at_once(),
     shape=lambda x, *_: x.shape,
     flops=lambda *arguments: _Layer(*arguments).flops(),
-    composite=lambda *arguments: _Layer(*arguments).routed(),
+    composite=lambda *arguments: _Layer(*arguments).by_steps(),
     differentiate=_differentiate,
     casts=5,  # a router's weights keep their precision
 )

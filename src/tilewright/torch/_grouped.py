@@ -8,18 +8,17 @@ from torch import Tensor
 from tilewright.planning.grouped import MAX_GROUPS
 from tilewright.products.grouped import GroupedMatmul
 from tilewright.runtime.dispatch import run
-from tilewright.runtime.op import Op
 from tilewright.torch._choice import math_for
 from tilewright.torch._operator import Formula, Operator, apply_saving_first, check_alike, check_tensor
 from tilewright.torch._weights import flattened, restored
 
-ARGUMENTS = (
+_ARGUMENTS = (
     "Tensor a, Tensor? b, Tensor? bias, Tensor table, Tensor[] parts, str format, bool transposes, str holds, "
     "bool batch_invariant"
 )
 
 
-class Arguments(NamedTuple):
+class _Arguments(NamedTuple):
     """Those of the operator."""
 
     a: Tensor
@@ -29,22 +28,12 @@ class Arguments(NamedTuple):
     parts: list[Tensor]  # of a quantised b
     format: str
     transposes: bool  # b, which spares a weight a view that autocast's cache would not know again
-    holds: str  # the table: "sizes" or "ends", and for the kernel alone "ids"
+    holds: str  # the table: "sizes" or "ends"
     batch_invariant: bool
 
     @property
     def factor(self) -> Any:
         return restored(self.b, self.parts, self.format, self.transposes)
-
-    def run(self, kind: type[Op], *settings: Any) -> Any:
-        arrays = {"a": self.a, "b": self.factor, self.holds: self.table}
-        options = (), None, self.a.dtype, None, math_for(self.a), None, self.batch_invariant, None
-        return run(kind, arrays if self.bias is None else arrays | {"bias": self.bias}, (), (*settings, *options))
-
-    def product(self) -> Tensor:
-        """The kernel alone."""
-        _check_types(self)
-        return self.run(GroupedMatmul)
 
 
 def grouped_matmul(a: Tensor, b: Any, *, sizes: Tensor | None = None, ends: Tensor | None = None) -> Tensor:
@@ -63,7 +52,14 @@ def grouped_matmul(a: Tensor, b: Any, *, sizes: Tensor | None = None, ends: Tens
     return GROUPED((a, plain, None, table), parts, format, False, holds, False)
 
 
-def _check_types(given: Arguments) -> None:
+def _kernel(*arguments: Any) -> Tensor:
+    _check_types(given := _Arguments(*arguments))
+    arrays = {"a": given.a, "b": given.factor, given.holds: given.table}
+    options = (), None, given.a.dtype, None, math_for(given.a), None, given.batch_invariant, None
+    return run(GroupedMatmul, arrays if given.bias is None else arrays | {"bias": given.bias}, (), options)
+
+
+def _check_types(given: _Arguments) -> None:
     check_alike(given.a, "a", b=given.b, bias=given.bias)
     if not given.a.is_floating_point() or given.a.itemsize < 2:
         raise TypeError(f"a is {given.a.dtype}, but this product takes f16, bf16, f32 or f64")
@@ -71,8 +67,8 @@ def _check_types(given: Arguments) -> None:
         raise ValueError("a quantised b needs a matrix for each group, as [G, K, N]")
 
 
-def shape_of(*arguments: Any) -> tuple[int, ...]:
-    given = Arguments(*arguments)
+def _shape_of(*arguments: Any) -> tuple[int, ...]:
+    given = _Arguments(*arguments)
     _check_types(given)
     a, b, table, name = tuple(given.a.shape), tuple(given.factor.shape), given.table, given.holds
     if table.dtype not in (torch.int32, torch.int64):
@@ -85,16 +81,16 @@ def shape_of(*arguments: Any) -> tuple[int, ...]:
     return (a[0], b[2]) if len(b) == 3 else (table.shape[0], a[0], b[1])
 
 
-def flops_of(*arguments: Any) -> int:
+def _flops_of(*arguments: Any) -> int:
     """As if the groups filled their axis, since the table is not read."""
     elements: int = arguments[0].numel()
-    return 2 * elements * shape_of(*arguments)[-1]
+    return 2 * elements * _shape_of(*arguments)[-1]
 
 
-def composite(*arguments: Any) -> Tensor:
+def _composite(*arguments: Any) -> Tensor:
     """Every group meets every row, under a mask: slices would need the table on the host."""
-    given = Arguments(*arguments)
-    shape_of(*given)
+    given = _Arguments(*arguments)
+    _shape_of(*given)
     if given.parts and torch._C._are_functorch_transforms_active():
         raise TypeError("a transform of torch.func cannot read a quantised weight: dequantize it beforehand")
     a, b = given.a, given.factor.dequantize(given.a.dtype) if given.parts else given.factor
@@ -142,15 +138,15 @@ class _Grouped(torch.autograd.Function):  # type: ignore[misc]
         return None, grad_a, grad_b, grad_bias, *[None] * 6
 
 
-def differentiate(compute: Formula, *arguments: Any) -> Tensor:
-    return apply_saving_first(_Grouped, shape_of, compute, *arguments)
+def _differentiate(compute: Formula, *arguments: Any) -> Tensor:
+    return apply_saving_first(_Grouped, _shape_of, compute, *arguments)
 
 
 GROUPED = Operator(
-    f"grouped_matmul({ARGUMENTS}) -> Tensor",
-    kernel=lambda *arguments: Arguments(*arguments).product(),
-    shape=shape_of,
-    flops=flops_of,
-    composite=composite,
-    differentiate=differentiate,
+    f"grouped_matmul({_ARGUMENTS}) -> Tensor",
+    kernel=_kernel,
+    shape=_shape_of,
+    flops=_flops_of,
+    composite=_composite,
+    differentiate=_differentiate,
 )

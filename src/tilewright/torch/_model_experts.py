@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tilewright.planning.grouped import MAX_GROUPS
 from tilewright.products.gated import GPT_OSS, GPT_OSS_SLOPE
-from tilewright.torch._choice import TUNED, TYPES, UNTUNED, standing
+from tilewright.torch._choice import LOCAL_KINDS, TUNED, TYPES, UNTUNED, standing
 from tilewright.torch._experts import experts
 from tilewright.torch._grouped import GROUPED
 from tilewright.torch._operator import PLAIN_KINDS
@@ -58,7 +58,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     stacks = [getattr(module, name) for name in matrix_names(module)]
     found = standing(hidden_states.device)
     is_ours = found == TUNED or (found == UNTUNED and getattr(module, "batch_invariant", False))
-    if not is_ours or len(stacks[0]) > MAX_GROUPS or type(stacks[0]) not in PLAIN_KINDS:
+    if not is_ours or len(stacks[0]) > MAX_GROUPS or type(stacks[0]) not in LOCAL_KINDS:
         from transformers.integrations.moe import grouped_mm_experts_forward
 
         return grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)

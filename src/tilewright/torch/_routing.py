@@ -37,11 +37,6 @@ def combine(rows: Tensor, weights: Tensor, routing: Routing) -> Tensor:
     return _COMBINE((rows, weights, routing.slots, routing.places))
 
 
-def combine_unsorted(rows: Tensor, weights: Tensor, ids: Tensor, experts: int) -> Tensor:
-    """The kernel alone, for a row in each slot."""
-    return _launched("combine", ids, experts, source=rows, weights=weights)
-
-
 def _routed(ids: Tensor, experts: int) -> Tensor:
     keys, slots = ids.where((ids >= 0) & (ids < experts), experts).flatten().sort(stable=True)
     ends = torch.searchsorted(keys, torch.arange(experts, dtype=keys.dtype, device=ids.device), right=True)
@@ -59,9 +54,9 @@ _ROUTE = Operator(
 )
 
 
-def _launched(kind: str, table: Tensor, experts: int = 0, /, **given: Tensor | None) -> Tensor:
+def _launched(kind: str, table: Tensor, **given: Tensor | None) -> Tensor:
     arrays = {name: each.contiguous() for name, each in {**given, "table": table}.items() if each is not None}
-    return run(MoveRows, arrays, (), (None, kind, experts))
+    return run(MoveRows, arrays, (), (None, kind))
 
 
 def _picked(lines: Tensor, table: Tensor, step: int = 1) -> Tensor:

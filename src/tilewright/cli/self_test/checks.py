@@ -94,6 +94,7 @@ def checks_for(target: Target) -> Iterator[Check]:
     for scheme in ("bf16", "int4", "mxfp4"):
         yield Check("Experts", f"gate, up and down in {scheme}", partial(models.experts, scheme=scheme))
     yield Check("Experts", "routing", models.routing)
+    yield Check("Experts", "one token", models.one_token)
     yield Check("Triangles", "syrk in f32", _triangle)
     for dtype in (f16, f32):
         yield Check("Element-wise", f"{dtype}, with a transposed operand", partial(_element_wise, dtype=dtype))

@@ -5,18 +5,14 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.arrays.dtypes import (
-    DType,
-    bf16,
-    f16,
-    f32,
-)
+from tilewright.arrays.dtypes import DType, bf16, f16, f32
 from tilewright.cli.self_test.comparing import compare, factors, normal, whole_numbers, wide
 from tilewright.cli.self_test.site import Array, Site
 from tilewright.formats.schemes import SCHEMES
+from tilewright.fusion.experts import Experts
 from tilewright.products.gated import Gate, GatedMatmul
 from tilewright.products.routing import MoveRows, Route
-from tilewright.runtime.dispatch import run
+from tilewright.runtime.dispatch import describe, run
 
 _GROUPS = np.array([5, 0, 37, 3], np.int32)  # of 48 rows
 
@@ -78,9 +74,24 @@ def experts(site: Site, scheme: str) -> None:
     result = tw.grouped_matmul(site.put(x), matrices, sizes=sizes, out_dtype="f32", target=target)
     _compare_rounded(site.get(result), both)
     settings = Gate("silu"), (), target, "f32", None, "default", None, False, None
-    if (gated := run(GatedMatmul, {"a": site.put(x), "b": matrices, "sizes": sizes}, (), settings)) is not None:
-        gate, up = np.split(site.get(result), 2, 1)
-        _compare_rounded(site.get(gated), gate / (1 + np.exp(-gate)) * up)
+    if describe(GatedMatmul, arrays := {"a": site.put(x), "b": matrices, "sizes": sizes}, settings).results:
+        _compare_rounded(site.get(run(GatedMatmul, arrays, (), settings)), _swiglu(site.get(result)))
+
+
+def _swiglu(both: Array) -> Array:
+    gate, up = np.split(both, 2, -1)
+    return np.asarray(gate / (1 + np.exp(-gate)) * up)
+
+
+def one_token(site: Site) -> None:
+    """A whole layer. An id of 3 names no expert."""
+    x, gate_up, down = (normal(shape, f32) / 4 for shape in ((1, 24), (3, 24, 32), (3, 16, 24)))
+    ids, weights = np.array([[2, 3, 0]], np.int32), normal((1, 3), f32)
+    arrays = {"x": x, "gate_up": gate_up, "down": down, "weights": weights, "ids": ids}
+    settings = Gate("silu"), site.target.name, "default", False
+    result = run(Experts, {name: site.put(each) for name, each in arrays.items()}, (), settings)
+    rows = _swiglu(wide(x) @ wide(gate_up)) @ wide(down)
+    compare(site.get(result), weights[0, 0] * rows[2] + weights[0, 2] * rows[0], 1e-5)
 
 
 def routing(site: Site) -> None:

@@ -78,7 +78,7 @@ class _Experts(QuantizedLayer):
 
     def _matrices(self, name: str) -> tuple[Any, Tensor | None]:
         if (frozen := self._modules.get(PREFIX + name)) is not None:
-            return frozen.quantized(), frozen.order
+            return frozen.quantized() if is_compiling() else frozen.factor().T, frozen.order
         return getattr(self, name).mT if self.is_transposed else getattr(self, name), None
 
 
