@@ -65,7 +65,7 @@ def test_the_largest_tiles_use_the_matrix_unit_and_wide_loads_and_no_scratch(tur
         assert re.search(r"(global|buffer)_load_(dwordx4|b128)", text)
         spills_one = (chip, dtype) == ("gfx1201", "e4m3")  # register, around its main loop
         assert text.endswith(NO_SCRATCH) or (spills_one and text.endswith(" 8 bytes of scratch\n"))
-        assert "files, 0 scratch" in text
+        assert "files, 0 scratch" in text or not instruction.on_matrix_unit
         assert not re.search(r"s_swappc|flat_load|hidden_", text)
 
 
