@@ -3,6 +3,7 @@
 python tests/edges.py cpu                  # between pages that may not be touched; families and types take turns
 python tests/edges.py cpu --all            # each family on each type and instruction set, which takes minutes
 python tests/edges.py cuda Tiled others    # for compute-sanitizer: families by their class, and all that is no product
+python tests/edges.py fenced Persistent    # the same between unmapped pages
 """
 
 import ctypes
@@ -14,6 +15,7 @@ import sys
 from collections import Counter
 from functools import partial
 from itertools import cycle, product
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -25,6 +27,7 @@ from tilewright.formats.array import parts_of
 from tilewright.kernels import instances_for, interaction
 from tilewright.targets import running_target, workspace
 from tilewright.targets.host.target import runnable_chips
+from tilewright.targets.nvidia.driver import api, check
 
 from exact_weights import SCHEMES, exact_weight
 from quantized import SCALES, assert_quantized, packed, scale_shape, to_device, to_host, values_of
@@ -105,6 +108,33 @@ class Allocated:
 
     def get(self, array):
         return from_torch(array)
+
+
+class Fenced(Allocated):
+    """Tensors that lie flush against unmapped addresses. compute-sanitizer does not see all that TMA touches."""
+
+    PAGE = 2 << 20
+    sides = Guarded.sides
+
+    def put(self, array):
+        (backend := Backend("torch")).upload = self._upload
+        return to_device(backend, array)
+
+    def _upload(self, content):
+        import torch
+
+        torch.zeros(1, device="cuda")  # which makes its context current
+        cu, room = api(), (content.size // self.PAGE + 1) * self.PAGE
+        kind, access = cu.CUmemAllocationProp(), cu.CUmemAccessDesc()
+        kind.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        kind.location.type = access.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        start = int(check(cu.cuMemAddressReserve(room + 2 * self.PAGE, 0, 0, 0))) + self.PAGE
+        check(cu.cuMemMap(start, room, 0, check(cu.cuMemCreate(room, kind, 0)), 0))
+        check(cu.cuMemSetAccess(start, room, [access], 1))
+        layout = {"shape": (room,), "typestr": "|u1", "data": (start, False), "version": 2}
+        memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device="cuda")
+        return memory[(room - content.size) * self.at_end :][: content.size].copy_(torch.tensor(content))
 
 
 class Kind(NamedTuple):
@@ -404,6 +434,8 @@ if __name__ == "__main__":
     faulthandler.enable()
     if sys.argv[1] == "cuda":
         on_a_gpu(Allocated(), sys.argv[2:])
+    elif sys.argv[1] == "fenced":
+        on_a_gpu(Fenced(), sys.argv[2:])
     else:
         on_the_cpu(everything="--all" in sys.argv)
     print("all are right", flush=True)

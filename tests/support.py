@@ -1,10 +1,12 @@
 """One test body for every device: tests make NumPy arrays, and a Backend carries them there and back."""
 
+import gc
 import math
 import os
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
@@ -107,11 +109,16 @@ class Backend:
             return cupy.ndarray(array.shape, array.dtype, pointer, array.strides)
         import torch
 
-        block = blocks.setdefault(id(root), torch.from_numpy(content.copy()).cuda())
+        block = blocks.setdefault(id(root), self.upload(content))
         dtype, strides = (getattr(torch, array.dtype.name), [stride // array.itemsize for stride in array.strides])
         if not array.size:
             return torch.empty(array.shape, dtype=dtype, device="cuda")
         return block.view(dtype).as_strided(array.shape, strides, offset // array.itemsize)
+
+    def upload(self, content):
+        import torch
+
+        return torch.from_numpy(content.copy()).cuda()
 
     def _get(self, array):
         if self.name == "cupy":
@@ -119,11 +126,27 @@ class Backend:
         return from_torch(array)
 
 
+@contextmanager
+def capturing(graph, **options):
+    """Other threads may call the driver meanwhile, as JAX's do when they like."""
+    import torch
+
+    gc.collect()  # a graph that an earlier test dropped must not be destroyed in the middle of this capture
+    with torch.cuda.graph(graph, capture_error_mode="thread_local", **options):
+        yield
+
+
 def from_torch(tensor):
     import torch
 
     dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
-    return tensor.cpu().view({1: torch.uint8, 2: torch.int16}.get(dtype.itemsize, tensor.dtype)).numpy().view(dtype)
+    return (
+        tensor.cpu()
+        .view({1: torch.uint8, 2: torch.int16}.get(dtype.itemsize, tensor.dtype))
+        .numpy()
+        .view(dtype)
+        .copy("K")
+    )
 
 
 def _drawn(draw, dtype):

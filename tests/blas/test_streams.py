@@ -1,14 +1,12 @@
 """Streams and graphs, on a real GPU."""
 
-import gc
-
 import numpy as np
 import pytest
 
 from tilewright import blas
 
 from blas.calls import MODES, Call, put
-from support import TORCH_GPU, f32, on
+from support import TORCH_GPU, capturing, f32, on
 
 pytestmark = on(TORCH_GPU)
 KINDS = pytest.mark.parametrize(
@@ -22,9 +20,8 @@ def cuda(backend):
 
 
 def captured(cuda, function):
-    gc.collect()  # a graph that an earlier test dropped must not be destroyed in the middle of this capture
     graph = cuda.CUDAGraph()
-    with cuda.graph(graph):
+    with capturing(graph):
         function()
     return graph
 

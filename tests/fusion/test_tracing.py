@@ -11,7 +11,7 @@ import tilewright as tw
 from tilewright import ops
 from tilewright.products import log
 
-from support import bf16, f16, f32, normal
+from support import bf16, capturing, f16, f32, normal
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
 X = normal((3, 4), f32)
@@ -182,7 +182,7 @@ def test_jax_arrays_and_captured_graphs():
     x, w = np.arange(12, dtype=f32).reshape(3, 4), np.arange(-4, 4, dtype=f32).reshape(4, 2)
     np.testing.assert_array_equal(function(jnp.asarray(x), jnp.asarray(w)), np.maximum(x @ w, 0) @ w.T + 1)
     mine, weights, graph = torch.zeros(3, 4, device="cuda"), torch.from_numpy(w).cuda(), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         result = function(mine, weights)
     mine.copy_(torch.from_numpy(x))
     graph.replay()

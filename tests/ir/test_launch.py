@@ -1,6 +1,5 @@
 """Arguments, caches, names, libraries, streams and graphs."""
 
-import gc
 import re
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from tilewright import ir
 from tilewright.targets.nvidia.target import NvidiaTarget
 
-from support import TORCH_GPU, c64, f16, f32, f64, normal, on, poisoned
+from support import TORCH_GPU, c64, capturing, f16, f32, f64, normal, on, poisoned
 
 
 def scaling(traces=None):
@@ -198,8 +197,7 @@ def test_a_kernels_first_launch_may_be_captured():
         total[k.thread] += step
 
     total, graph = torch.zeros(32, device="cuda"), torch.cuda.CUDAGraph()
-    gc.collect()  # a graph that an earlier test dropped must not be destroyed in the middle of this capture
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         count(total, 1.5, groups=1)
     graph.replay()
     graph.replay()

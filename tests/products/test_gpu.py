@@ -9,7 +9,7 @@ import pytest
 import tilewright as tw
 from tilewright.targets.nvidia.device import NvidiaDevice
 
-from support import TYPES, assert_product, f16, f32, f64, factors, from_torch, run_python
+from support import TYPES, assert_product, capturing, f16, f32, f64, factors, from_torch, run_python
 
 pytestmark = pytest.mark.gpu
 torch = pytest.importorskip("torch")
@@ -20,9 +20,8 @@ def full(rows, columns, value, dtype=torch.bfloat16):
 
 
 def captured(function):
-    gc.collect()  # a graph that an earlier test dropped must not be destroyed in the middle of this capture
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # JAX's threads call the driver when they like
+    with capturing(graph):
         result = function()
     return graph, result
 

@@ -17,6 +17,7 @@ from support import (
     TORCH_GPU,
     assert_product,
     bf16,
+    capturing,
     e4m3,
     f16,
     f32,
@@ -230,14 +231,12 @@ def test_batch_invariant_rows_do_not_depend_on_the_other_groups(backend):
 
 @on(TORCH_GPU)
 def test_a_captured_graph_follows_the_table(backend):
-    import gc
 
     import torch
 
     x, w = small_integers((300, 64), bf16), small_integers((4, 64, 136), bf16)
     there, graph = [to_device(backend, each) for each in (x, w, np.int32([1, 2, 3, 4]))], torch.cuda.CUDAGraph()
-    gc.collect()  # a graph that an earlier test dropped must not be destroyed in the middle of this capture
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         out = tw.grouped_matmul(*there[:2], sizes=there[2], out_dtype="f32")
     for sizes in ([0, 299, 0, 1], [70, 0, 130, 9]):
         there[2].copy_(torch.tensor(sizes))

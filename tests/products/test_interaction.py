@@ -14,7 +14,7 @@ from tilewright.products.interaction import InteractionOp
 from tilewright.targets import assembling_target, running_target
 
 from ptxas import assembled
-from support import CUPY_GPU, TORCH_GPU, _root, bf16, f16, f32, f64, is_poison, normal, on, poisoned
+from support import CUPY_GPU, TORCH_GPU, _root, bf16, capturing, f16, f32, f64, is_poison, normal, on, poisoned
 
 TILES = ["tile_16", "tile_32"]
 
@@ -278,7 +278,7 @@ def test_each_library_gets_its_own_kind_back():
 def test_a_first_call_can_be_captured_and_a_chain_is_ordered():
     torch = pytest.importorskip("torch")
     x, graph = torch.zeros(4099, 13, 24, device="cuda"), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         y = tw.dot_interaction(x)
         gradients = tw.dot_interaction_backward(x, y)
         again = tw.dot_interaction(gradients[0])

@@ -30,7 +30,7 @@ from quantized import (
     uneven,
     values_of,
 )
-from support import TORCH_GPU, assert_product, bf16, f16, f32, f64, laid_out, on
+from support import TORCH_GPU, assert_product, bf16, capturing, f16, f32, f64, laid_out, on
 
 KINDS = {
     "tensor": ("e4m3", None, "f32"),
@@ -205,7 +205,7 @@ def test_more_than_two_billion_values(block):
 def test_calls_follow_streams_and_may_be_captured(block):
     host, stream, graph = uneven((520, 1024), f32), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     x, fresh = torch.zeros(host.shape, device="cuda"), torch.from_numpy(host).cuda()
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         captured = tw.quantize(x, "e4m3", block=block)
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):

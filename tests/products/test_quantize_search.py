@@ -1,6 +1,5 @@
 """`quantize` for weights, against a search in NumPy that tries far more scales, and every zero point."""
 
-import gc
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -14,7 +13,7 @@ from tilewright.runtime import op
 from tilewright.targets import assembling_target
 
 from quantized import in_turns, to_device, to_host, uneven
-from support import TORCH_GPU, bf16, f16, f32, f64, laid_out, normal, on
+from support import TORCH_GPU, bf16, capturing, f16, f32, f64, laid_out, normal, on
 
 TYPES = {"f32": f32, "f16": f16, "bf16": bf16, "e4m3": ml_dtypes.float8_e4m3fn, "e8m0": ml_dtypes.float8_e8m0fnu}
 LEVELS = {  # by code
@@ -173,8 +172,7 @@ def test_without_a_search_only_its_block_is_lost():
 def test_a_search_may_be_captured_and_then_gives_a_nan_scale(backend):
     host, graph = uneven((16, 384), f32), torch.cuda.CUDAGraph()
     x = torch.from_numpy(host).cuda()
-    gc.collect()  # a graph that an earlier test dropped must not be destroyed in the middle of this capture
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         q = quantize(x, "nf4")
     graph.replay()
     assert_same(q, quantize(host, "nf4"))

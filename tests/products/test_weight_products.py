@@ -9,7 +9,7 @@ from tilewright.products import log
 from tilewright.runtime import ordering
 
 from quantized import in_turns, to_host
-from support import ACTIVATIONS, TORCH_GPU, bf16, f16, f32, f64, normal, on, poisoned
+from support import ACTIVATIONS, TORCH_GPU, bf16, capturing, f16, f32, f64, normal, on, poisoned
 
 
 def ordered(backend, name, shape):
@@ -59,7 +59,7 @@ def test_a_graph_replays_the_gathering(backend):
     (p, values), x = ordered(backend, "uint4", (64, 256)), normal((4, 256), f16)
     own, out, graph = put(backend, np.zeros_like(x)), put(backend, poisoned((4, 64), f32)), torch.cuda.CUDAGraph()
     tw.matmul(own, p.T, out=out)
-    with torch.cuda.graph(graph):
+    with capturing(graph):
         tw.matmul(own, p.T, out=out)
     own.copy_(put(backend, x))
     graph.replay()

@@ -1,6 +1,5 @@
 """The layer of experts, against a loop over them in f64."""
 
-import gc
 from functools import partial
 
 import pytest
@@ -11,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 
+from support import capturing
 from twins import ACTIVATIONS, drawn, with_gradients
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
@@ -206,8 +206,7 @@ def test_a_captured_step_replays_under_another_routing(tokens):
         return [inference, *with_gradients(partial(ours, ids), tensors)]
 
     (tensors, ids), graph = layer(tokens, dtype=torch.bfloat16, device="cuda"), torch.cuda.CUDAGraph()
-    gc.collect()  # a graph that an earlier test dropped must not be destroyed in the middle of this capture
-    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+    with capturing(graph, stream=torch.cuda.Stream()):
         captured = step(tensors)
     for routing in ((ids.flip(0) + 2) % EXPERTS, torch.full_like(ids, 3)):
         ids.copy_(routing)

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import tilewright as tw
 from tilewright.torch import _choice
 
+from support import capturing
 from twins import drawn, plain_interaction, plain_product, with_gradients
 
 pytestmark = pytest.mark.gpu
@@ -42,7 +43,7 @@ def test_autocast_gives_the_results_and_the_gradients_to_the_precision_of_bf16()
 
 def test_a_captured_step_replays_on_new_values():
     tensors, graph, stream = inputs(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with torch.cuda.graph(graph, stream=stream):
+    with capturing(graph, stream=stream):
         captured = with_gradients(ours, tensors)
     tensors[0].detach().neg_()
     graph.replay()

@@ -94,9 +94,9 @@ class Operands:
             if (axis := groups.axis_in(axes)) is None:
                 return tensor
             part = tensor.starting_at(0, start) if axis else tensor.starting_at(start, 0)
-            return replace(part, window=Window(start, size, whole))
+            return replace(part, window=Window(start, size))
 
-        whole, sizes[groups.axis] = sizes[groups.axis], size
+        sizes[groups.axis] = size
         line = k.minimum(start, k.argument("groups.last")) if groups.holds == "ids" else start
         one.a, one.bs, one.out = cut(one.a, (M, K), line), [cut(b, (K, N), line) for b in one.bs], cut(one.out, (M, N))
         one.b, one._inputs = one.bs[0], {name: cut(each, (M, N)) for name, each in one._inputs.items()}

@@ -52,7 +52,6 @@ class Window(NamedTuple):
 
     start: Value
     size: Value
-    whole: Value
 
 
 @dataclass(frozen=True, eq=False)

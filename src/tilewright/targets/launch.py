@@ -80,7 +80,7 @@ class TensorMap:
     strides: tuple[int, ...]  # in bytes, of all but the innermost dimension
     box: tuple[int, ...]  # what one copy moves
     line_bytes: int  # that each of its lines takes in shared memory, which sets the swizzle; 0 for none
-    lead: int = 0  # it starts so many bytes before its address, and kernels keep their boxes out of those
+    is_ragged: bool = False  # its sizes reach past its array, and the corners of its boxes keep them inside
 
 
 Argument: TypeAlias = int | float | bytes | Slot | Address | TensorMap

@@ -196,6 +196,6 @@ def _block(
 
 def _map(tensor: TensorMap, offset: int, word: int) -> tuple[int, ...]:
     element, rank = _TF32 if tensor.dtype is tf32 else _ELEMENTS[tensor.dtype.bits], len(tensor.sizes)
-    fixed = Map(offset, word, tensor.address.offset - tensor.lead, element, rank, _SWIZZLES[tensor.line_bytes])
+    fixed = Map(offset, word, tensor.address.offset, element, rank, _SWIZZLES[tensor.line_bytes])
     unused = (0,) * (MAP_RANK - rank)
     return *fixed, *tensor.sizes, *unused, *tensor.strides, 0, *unused, *tensor.box, *unused, *(1,) * MAP_RANK

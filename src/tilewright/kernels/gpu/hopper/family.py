@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, ClassVar, TypeVar, cast
 
-from tilewright.kernels.gpu.hopper.maps import MAX_BATCH_RANK
+from tilewright.kernels.gpu.hopper.maps import MAX_BATCH_RANK, MAX_RAGGED_LINES
 from tilewright.kernels.gpu.hopper.policy import MainloopPolicy, policy_for, policy_of
 from tilewright.kernels.gpu.hopper.repacking import Factors, Repacking
 from tilewright.kernels.instance import Instance
@@ -30,8 +30,11 @@ def repacking_for(problem: Gemm, swapped: bool) -> Repacking:
     return Repacking(problem, left=int(swapped))
 
 
-def _grouping_refusal(form: Form, policy: MainloopPolicy) -> str | None:
+def _grouping_refusal(problem: Gemm, policy: MainloopPolicy) -> str | None:
+    form = problem.form
     assert form.groups is not None
+    if (problem.m, problem.n, problem.k)[form.groups.axis] > MAX_RAGGED_LINES:
+        return f"TMA follows groups through at most {MAX_RAGGED_LINES} lines"
     if policy.parts > 1:
         return "it takes groups of real factors"
     lie_right = [policy.is_k_major(each) == (form.groups.axis != K) for each in (form.a, form.b.transposed)]
@@ -73,7 +76,7 @@ class HopperInstance(Instance[Gpu]):
             return f"TMA follows at most {MAX_BATCH_RANK} batch dimensions that cannot be merged"
         if problem.is_indirect:
             return "TMA cannot follow a table of addresses"
-        if problem.groups and (reason := _grouping_refusal(problem.form, policy)):
+        if problem.groups and (reason := _grouping_refusal(problem, policy)):
             return reason
         return self.tile_refusal(problem, policy) or repacking_for(problem, self.is_swapped).refusal
 

@@ -9,6 +9,7 @@ from tilewright.matrix import Matrix
 from tilewright.targets.launch import TensorMap
 
 MAX_BATCH_RANK = 3  # a tensor map has five dimensions
+MAX_RAGGED_LINES = 1 << 30
 _MAX_STRIDE_BYTES = 1 << 40
 
 
@@ -35,19 +36,21 @@ def tensor_map(matrix: Matrix, box_length: int, box_lines: int, pitch: int = 0) 
 def ragged(plain: TensorMap) -> TensorMap:
     """For a matrix that the batch repeats: a map in which a box ends at any line that its corner says.
 
-    Its third dimension goes by lines too, and names the end. The second counts up to that end from a whole matrix
-    before it, so that lines from the end on are outside. Triton's ragged descriptors work in the same way.
+    Its third dimension goes by lines too, and names the end. The second counts up to that end from far before it, so
+    that lines from the end on are outside. The fourth steps that far back, by an offset that wraps around in 64 bits.
+    The map itself cannot start there, since TMA reads its first bytes for each line that is outside.
     """
-    (length, lines, _), (step, _) = plain.sizes, plain.strides
-    return replace(plain, sizes=(length, lines, lines + 1), strides=(step, step), lead=lines * step)
+    (length, lines, _), (step, _), far = plain.sizes, plain.strides, MAX_RAGGED_LINES
+    sizes, strides = (length, far, lines + 1, far + 1), (step, step, -step % ((1 << 64) // far))
+    return replace(plain, sizes=sizes, strides=strides, box=(*plain.box, 1), is_ragged=True)
 
 
 def box_corner(tensor: Tensor, batch: Sequence[Value], place: Value, line: Value, *, is_ragged: bool) -> list[Value]:
     """In its map, given the corner in the tensor. Unless the map `is_ragged`, a box runs on into the next group."""
     if tensor.window is None:
         return [place, line, *_batch_coordinates(tensor, batch)]
-    start, size, whole = tensor.window
-    return [place, line + whole - size, start + size] if is_ragged else [place, line + start, place.k.index(0)]
+    (start, size), far = tensor.window, place.k.index(MAX_RAGGED_LINES)
+    return [place, far - size + line, start + size, far] if is_ragged else [place, line + start, place.k.index(0)]
 
 
 def _batch_coordinates(tensor: Tensor, batch: Sequence[Value]) -> list[Value]:

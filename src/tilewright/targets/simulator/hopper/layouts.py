@@ -30,14 +30,14 @@ def map_refusal(tensor: TensorMap, address: int) -> str | None:
         "has a box whose lines are no multiple of 16 bytes": tensor.box[0] * size % 16 == 0,
         "has lines that its swizzle cannot hold": not tensor.line_bytes
         or (tensor.line_bytes in _SWIZZLE_BYTES.values() and tensor.box[0] * size <= tensor.line_bytes),
-        "reaches outside its array": bool(tensor.lead) or end <= tensor.address.span[1],
+        "reaches outside its array": tensor.is_ragged or end <= tensor.address.span[1],
     }
     return next((why for why, holds in rules.items() if not holds), None)
 
 
 def box_in_tensor(tensor: TensorMap, corner: list[int]) -> tuple[Array, Array]:
-    """For each element of a box, by line: its offset in bytes, and whether the tensor has it."""
-    offsets, inside = np.full((), -tensor.lead), np.ones((), bool)
+    """For each element of a box, by line: its offset in bytes, which wraps around, and whether the tensor has it."""
+    offsets, inside = np.zeros((), np.int64), np.ones((), bool)
     for start, length, size, stride in zip(
         corner, tensor.box, tensor.sizes, (tensor.dtype.size, *tensor.strides), strict=True
     ):
