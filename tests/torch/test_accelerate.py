@@ -55,6 +55,8 @@ def test_the_rule_takes_what_gains_and_no_more(monkeypatch, place, dtype, rows, 
     with FakeTensorMode():
         x, weight = (torch.empty(each, k, dtype=dtype, device=device) for each in (rows, 1024))
         assert _choice.ruling(x, weight, None, None, True, False, True).is_ours == is_ours
+        with torch.set_grad_enabled(trains):
+            assert not (is_ours and _choice.trains_as_fast_on_torch(weight.requires_grad_()))
         assert _choice.ruling(x, weight, None, None, True, True, True).is_ours
         assert _choice.ruling(x, weight, None, None, True, False, False).is_ours
 

@@ -14,7 +14,7 @@ from functools import cache, cached_property
 
 from tilewright.integers import next_power_of_two, round_up
 from tilewright.process import immortal
-from tilewright.targets.driver import Capture, Driver, Stream
+from tilewright.targets.driver import POOL_BYTES, Capture, Driver, Stream
 from tilewright.targets.host import loader
 from tilewright.targets.host.chips import HOST_TRIPLE
 from tilewright.targets.launch import Launcher, Schedule, Values
@@ -22,7 +22,7 @@ from tilewright.targets.launcher.builtin import builtins
 from tilewright.targets.launcher.table import FREE, STREAMS, Station, Workspace
 from tilewright.targets.llvm import Backend
 
-_KEPT_BYTES = 64 << 20  # by all streams together; past it, a workspace is given back after its launches
+_KEPT_BYTES = POOL_BYTES  # by all streams together, as the pool would hold so much anyway. Past it, one is given back
 _INLINE_BYTES = 32 << 10  # a copy this small travels with its command; a large one from pageable memory may wait
 
 

@@ -2,7 +2,7 @@
 
 import platform
 from functools import cache
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from tilewright.torch._sharding import SHARDED_KINDS
 TUNED, UNTUNED, UNSUPPORTED = "tuned", "untuned", "unsupported"
 
 TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_HALVES = (torch.bfloat16, torch.float16)
 # Other subclasses, such as quantised weights, have rules for torch's operators and none for ours.
 LOCAL_KINDS = (Tensor, Parameter, FakeTensor, FunctionalTensor)
 _KINDS = (*LOCAL_KINDS, *SHARDED_KINDS)
@@ -103,6 +104,12 @@ def ruling(
     if rows <= _FEW_ROWS[a.device.type] and not trains:
         return Ruling(True, "few rows")
     return Ruling(False, "torch is as fast in training" if trains else "torch is as fast with many rows")
+
+
+def trains_as_fast_on_torch(weight: Tensor) -> bool:
+    """A short cut to what `ruling` says of an aligned 16-bit layer on a GPU. A small model's step waits on the host."""
+    is_half = weight.is_cuda and weight.dtype in _HALVES and weight.requires_grad
+    return bool(is_half and torch.is_grad_enabled() and gcd(*weight.shape) % 8 == 0)
 
 
 @cache

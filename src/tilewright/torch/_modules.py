@@ -4,9 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.nn import functional
 
 from tilewright.torch import _fp8
 from tilewright.torch._activations import activate, code_of
+from tilewright.torch._choice import trains_as_fast_on_torch
 from tilewright.torch._interaction import checked_options, dot_interaction
 from tilewright.torch._warm import product
 
@@ -45,6 +48,9 @@ class Linear(nn.Linear):  # type: ignore[misc]
             weight, bias = self.weight, self.bias
         if self._trains_in_fp8 and _fp8.takes(input, weight, bias, self.training):
             return activate(_fp8.linear(input, weight, bias, self.batch_invariant), self.activation)
+        is_plain = self._is_selective and not (self.batch_invariant or self.activation or is_compiling())
+        if is_plain and trains_as_fast_on_torch(weight):
+            return functional.linear(input, weight, bias)
         return product(input, weight, bias, self.activation, True, self.batch_invariant, self._is_selective)
 
     def extra_repr(self) -> str:

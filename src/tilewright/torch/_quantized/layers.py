@@ -43,15 +43,18 @@ class _Projection(QuantizedLayer):
     activation: str | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        """A model that decodes makes hundreds of these calls a token, and waits on the host."""
-        if is_compiling() or type(input) not in PLAIN_KINDS:
-            return self._through_operator(input)
+        """A model that decodes makes hundreds of these calls a token, and waits on the host.
+
+        So nothing here goes through `__getattr__`, which is slow, and gives a compiled model guards in Python.
+        """
         frozen, parameters = self._modules["quantized_weight"], self._parameters
-        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401, as `self.bias` is slow
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        if is_compiling() or type(input) not in PLAIN_KINDS:
+            return _through_operator(self, frozen, input, bias)
         if needs_gradient(input, bias) or is_watched() or torch._C._is_any_autocast_enabled():
-            return self._through_operator(input)
+            return _through_operator(self, frozen, input, bias)
         if input.dtype not in TYPES or frozen._buffers["order"] is not None:
-            return self._through_operator(input)
+            return _through_operator(self, frozen, input, bias)
         arrays = (
             {"a": input, "b": frozen.factor()} if bias is None else {"a": input, "b": frozen.factor(), "bias": bias}
         )
@@ -59,12 +62,14 @@ class _Projection(QuantizedLayer):
         try:
             return run(Matmul, arrays, (), settings)
         except (RuntimeError, TypeError, ValueError):
-            return self._through_operator(input)  # which says what is wrong in the layer's terms
+            return _through_operator(self, frozen, input, bias)  # which says what is wrong in the layer's terms
 
-    def _through_operator(self, x: Tensor) -> Tensor:
-        frozen = self._modules["quantized_weight"]
-        result = quantized_linear(x, self.bias, frozen.parts(), frozen.format, frozen.order, self.batch_invariant)
-        return activate(result, self.activation)
+
+def _through_operator(layer: _Projection, frozen: FrozenWeight, x: Tensor, bias: Tensor | None) -> Tensor:
+    buffers = frozen._buffers
+    parts = [buffers[name] for name in frozen._names]
+    result = quantized_linear(x, bias, parts, frozen.format, buffers["order"], layer.batch_invariant)
+    return activate(result, layer.activation)
 
 
 class _Experts(QuantizedLayer):
