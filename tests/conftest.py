@@ -16,16 +16,13 @@ from small_tiles import small_tiles  # noqa: F401, a fixture
 from support import BACKENDS, EVERYTHING, GPU_LIBRARIES, Backend
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # else JAX takes most of the GPU's memory
+os.environ["USE_HUB_KERNELS"] = "0"  # else transformers would download kernels for a model on a GPU
 gc.set_threshold(50_000)  # generating a kernel makes many objects, and the collector would take an eighth of the time
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-
-
-def pytest_addoption(parser):
-    parser.addoption("--amx", action="store_true", help="Run AMX on this processor, if it has it.")
 
 
 def pytest_configure(config):

@@ -12,6 +12,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.arrays import dtypes
+from tilewright.planning import tuning
 from tilewright.targets.host import target as host
 from tilewright.targets.host.chips import CPUS
 from tilewright.targets.host.dot_products import DotInstruction
@@ -242,3 +243,12 @@ def test_a_processor_gets_only_instructions_that_it_has_and_gains_from(features,
     if "avx512bf16" not in features:
         with pytest.raises(ValueError, match="this processor lacks avx512_bf16"):
             host.HostTarget.native("avx512_bf16")
+
+
+@pytest.mark.parametrize(("is_allowed", "best"), [(True, "amx"), (False, "avx512_vnni")])
+def test_amx_is_taken_where_the_system_allows_it_and_keeps_the_tuning_file(is_allowed, best, monkeypatch):
+    monkeypatch.setattr(host, "HOST_TRIPLE", CPUS["amx"].triple)
+    monkeypatch.setattr(host, "_features", lambda: dict.fromkeys(CPUS["amx"].needs, True))
+    monkeypatch.setattr(host, "_may_use", lambda chip: is_allowed or not chip.matrix_units)
+    assert (target := host.HostTarget.native()).chip.name == best
+    assert tuning.path_for(target).name.endswith("-avx512-vnni.json")

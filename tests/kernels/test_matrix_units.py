@@ -1,7 +1,4 @@
-"""The matrix units of CPUs: Arm's as machine code under qemu, and AMX through a stand-in for its instructions.
-
-`pytest --amx` also runs AMX on a processor that has it.
-"""
+"""The matrix units of CPUs: Arm's as machine code under qemu, and AMX where there is one, and through a stand-in."""
 
 import re
 from dataclasses import replace
@@ -13,7 +10,7 @@ import tilewright as tw
 from tilewright.arrays import dtypes
 from tilewright.targets.host.chips import CPUS
 from tilewright.targets.host.matrix_units import AMX, Amx
-from tilewright.targets.host.target import HostTarget, can_run, runnable_chips
+from tilewright.targets.host.target import HostTarget, runnable_chips
 
 from arm.qemu import Qemu
 from support import assert_product, bf16, f32, factors, i8, i32, normal, plan_for, poisoned, widened
@@ -62,8 +59,8 @@ def options(request):
     if request.param == "mmla":
         return {"target": Qemu(CPUS["neon_mmla"], "max"), "instance": "mmla_8x12"}
     if request.param == "amx":
-        if not (request.config.getoption("--amx") and can_run(CPUS["amx"])):
-            pytest.skip("it takes --amx, and a processor with AMX")
+        if runnable_chips()[0].name != "amx":
+            pytest.skip("this processor has no AMX")
         return {"target": "cpu:amx", "instance": "amx_32x32"}
     units = tuple(PlayedAmx(each.operand, each.intrinsic) for each in AMX)
     chip = replace(runnable_chips()[0], name="played", vector_bytes=64, dots=(), matrix_units=units)
@@ -97,6 +94,13 @@ def test_quantised_weights_are_rounded_once_to_bf16(options):
     x, q = normal((9, 256), bf16), tw.quantize(normal((40, 256), f32), "i4", block=(1, 32), scale_dtype="bf16")
     out = tw.matmul(x, q.T, out=poisoned((9, 40), f32), **options)
     assert_product(out, x, q.dequantize(f32).astype(bf16).T)
+
+
+@pytest.mark.parametrize("chip", ["amx", "neon_mmla"])
+def test_other_types_get_the_blocks_that_they_have_without_the_unit(chip):
+    plans = [plan_for(each, 512, 512, 1600, f32, "TN") for each in (chip, CPUS[chip].extends)]
+    assert plans[0].schedule.launches[0].arguments == plans[1].schedule.launches[0].arguments
+    assert "fm" in plans[0].assembly()
 
 
 @pytest.mark.parametrize(

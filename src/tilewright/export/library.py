@@ -21,6 +21,7 @@ from tilewright import __version__
 from tilewright.arrays.view import GPU_KINDS
 from tilewright.blas import enums, rules
 from tilewright.export import kernels, server, signatures
+from tilewright.kernels.cpu.packed import SHALLOW_BYTES
 from tilewright.targets import GPUS
 from tilewright.targets.chips import Cpu
 from tilewright.targets.host import jobs, pool
@@ -87,11 +88,12 @@ def export(folder: Path, target: str = "cpu", progress: Callable[[int, int], Non
 def _parts_of(target: str) -> tuple[Cpu, str]:
     """The instruction set of the standard symbols, and where a handle's calls run if that is not on the CPU."""
     kind, _, detail = (target := target.strip().lower()).partition(":")
-    ours = [name for name, chip in CPUS.items() if chip.triple == HOST_TRIPLE and chip.is_proven]
+    ours = [name for name, chip in CPUS.items() if chip.triple == HOST_TRIPLE and not chip.extends]
     if kind == "cpu" and detail in ours:
         return CPUS[detail], ""
     if target in ("cpu", *GPU_KINDS) or (kind == "sim" and detail in GPUS):
-        return runnable_chips()[0], "" if target == "cpu" else target
+        best = runnable_chips()[0]  # but for a matrix unit, which each process would have to ask the system for
+        return CPUS[best.extends or best.name], "" if target == "cpu" else target
     raise ValueError(f"unknown target '{target}': use cpu, cuda, hip, sim:CHIP, or cpu: with one of {', '.join(ours)}")
 
 
@@ -128,6 +130,7 @@ def _write_sources(work: Path, chip: Cpu, device: str, compiled: list[kernels.Ke
         "pool": pool,
         "enumerations": _enumerations(),
         "mixes": [[kernels.number_of(x.name) for x in mix] for mix in rules.MIXES],
+        "shallow_bytes": SHALLOW_BYTES,
         "job_bytes": jobs.JOB_BYTES,
         "scratch_bytes": SCRATCH_BYTES,
         "libpython": _libpython(),

@@ -39,7 +39,7 @@ class Winner:
 
 def path_for(target: Target) -> Path:
     folder = os.environ.get("TILEWRIGHT_TUNING_DIR") or platformdirs.user_data_path("tilewright") / "tuning"
-    return Path(folder, re.sub(r"[^a-z0-9]+", "-", target.title.lower()).strip("-") + ".json")
+    return Path(folder, re.sub(r"[^a-z0-9]+", "-", target.tuned_as.lower()).strip("-") + ".json")
 
 
 def _describe(problem: Gemm) -> dict[str, object]:

@@ -76,7 +76,7 @@ class Cpu:
     slow_with: str | None = None  # a feature of processors that can run it, but do better without
     dots: tuple[DotInstruction, ...] = ()  # best first
     matrix_units: tuple[MatrixUnit, ...] = ()
-    is_proven: bool = True  # if not, it is taken only by name
+    extends: str = ""  # the instruction set that it adds those to, whose tuning file it shares
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.size

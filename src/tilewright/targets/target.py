@@ -25,6 +25,11 @@ class Target(ABC):
     device: Device  # where its arrays live
     runs_tables = False  # whether it is a `NativeTarget`
 
+    @property
+    def tuned_as(self) -> str:
+        """The title that names its tuning file."""
+        return self.title
+
     @abstractmethod
     def assembly(self, kernel: KernelSpec) -> str: ...
 

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-enum { CACHE_LINE = 64, MAX_STRETCHED = 4096, SHALLOW_BYTES = 512 };
+enum { CACHE_LINE = 64, MAX_STRETCHED = 4096 };
 #define BYTE_SECONDS 5e-11
 #define UNPACKED_BYTES (1 << 20) /* beyond that the operands come from afar, and packing fetches them ahead */
 

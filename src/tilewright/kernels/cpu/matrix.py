@@ -12,7 +12,7 @@ from tilewright.kernels.cpu.arithmetic import Words
 from tilewright.kernels.cpu.epilogue import BufferedEpilogue
 from tilewright.kernels.cpu.family import CLOCK, Blocked, schedule_tiles
 from tilewright.kernels.cpu.packing import ColumnPacker, Packer, RowPacker, TurningPacker
-from tilewright.kernels.cpu.runs import CACHE_LINE
+from tilewright.kernels.cpu.runs import CACHE_LINE, prefetch_run
 from tilewright.kernels.cpu.scheduler import Blocking, MacroTile
 from tilewright.kernels.cpu.underflow import would_flush
 from tilewright.kernels.numerics import Numerics, numerics_for
@@ -34,10 +34,6 @@ def _unit_for(form: Form, chip: Cpu) -> MatrixUnit | None:
     return next((unit for unit in chip.matrix_units if unit.sums is sums), None)
 
 
-def _block_columns(unit: MatrixUnit, chip: Cpu) -> int:
-    return round_up(chip.cache_bytes // 2 // _KC_BYTES, unit.nr)
-
-
 def matrix_gemm(k: Builder, form: Form, unit: MatrixUnit, chip: Cpu) -> None:
     for tile in MacroTile.each(k, form):
         _multiply(tile, unit, chip)
@@ -51,12 +47,14 @@ def _multiply(tile: MacroTile, unit: MatrixUnit, chip: Cpu) -> None:
         _KC_BYTES // unit.operand.size,
     )
     for_a = ColumnPacker if not unit.a_by_rows else RowPacker if form.a.row_major else TurningPacker
-    epilogue, block_columns = BufferedEpilogue(tile, lanes), _block_columns(unit, chip)
+    epilogue, block_columns = BufferedEpilogue(tile, lanes), round_up(unit.cache_bytes // 2 // _KC_BYTES, nr)
     a, b = for_a(k, "a panels", words, mr, _MAX_MC, kc), ColumnPacker(k, "b panels", words, nr, block_columns, kc)
     sums = k.shared("register tile", unit.sums, mr * nr, align=CACHE_LINE)
 
     def register_tile(row: Value, column: Value, steps: Value, target: Pointer, is_first: Value) -> None:
         by_unit = partial(unit.multiply, a.panel(row), a.spacing, b.panel(column), steps, sums)
+        for down in k.range(0, mr):  # they arrive while the unit works
+            prefetch_run(target + down * epilogue.pitch, nr, level=1)
         if may_flush:
             k.branch(is_tiny, partial(_by_fmas, unit, words, a, row, b.panel(column), steps, sums), by_unit)
         else:
@@ -70,6 +68,7 @@ def _multiply(tile: MacroTile, unit: MatrixUnit, chip: Cpu) -> None:
         for start, depth in tile.k_blocks(kc, max(CHUNK, unit.grain * words.depth)):
             filled = k.ceil_div(depth, words.depth)
             steps = k.ceil_div(filled, unit.grain) * unit.grain  # whose padding a's packer fills with zeros itself
+            stores = (start + depth >= tile.depth) & epilogue.needs_one_pass
             a.pack(a_source.starting_at(0, start), tile.rows, depth, fetch_ahead=True)
             for first in k.range(0, tile.columns, block_columns):
                 columns = k.minimum(block_columns, tile.columns - first)
@@ -79,11 +78,13 @@ def _multiply(tile: MacroTile, unit: MatrixUnit, chip: Cpu) -> None:
                 with unit.in_use(k):
                     for row in k.range(0, tile.rows, mr):
                         left, right = tile.wanted_columns(row, mr, first, columns)
+                        # Sums that are stored at once all pass through the same rows, which stay in the cache.
+                        held = buffer + k.select(stores & (start == 0), 0, row * epilogue.pitch + first)
                         for column in k.range(left // nr * nr, right, nr):
-                            register_tile(
-                                row, column, steps, buffer + row * epilogue.pitch + first + column, start == 0
-                            )
-    epilogue.finish()
+                            register_tile(row, column, steps, held + column, start == 0)
+                        with k.when(stores):
+                            epilogue.store(held, row, first, k.minimum(tile.rows - row, mr), columns)
+    epilogue.finish(stored_early=True)
 
 
 def _by_fmas(unit: MatrixUnit, words: Words, a: Packer, row: Value, b: Pointer, steps: Value, out: Pointer) -> None:
@@ -116,7 +117,7 @@ class OnMatrixUnit(Blocked):
         return problem.form.accumulator is i32
 
     def seconds(self, problem: Gemm, chip: Cpu, splits: int) -> float:
-        """From the instructions' published rates. No processor has been timed."""
+        """From the instructions' published rates, by which AMX's picks were the fastest on an Emerald Rapids."""
         unit = _unit_for(problem.form, chip)
         assert unit is not None
         rows, columns = round_up(problem.m, unit.mr), round_up(problem.n, unit.nr)

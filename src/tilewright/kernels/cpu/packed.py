@@ -23,7 +23,7 @@ KC_BYTES = 2048  # a micro-panel of a then fills under half of the first-level c
 _MAX_NC = 4096
 # Up to so much of k, the result is most of the traffic. Blocks are then wider, so that its rows come in long runs, and
 # are stored a few vectors at a time. The panels stay near the core, and fetching them ahead would only cost time.
-_SHALLOW_BYTES, _STORED_VECTORS = 512, 8
+SHALLOW_BYTES, _STORED_VECTORS = 512, 8
 _COLD_ROWS = 256  # with more in a group, reading its b from memory takes too little of the time to be worth hiding
 _FETCHING_PANELS = 8  # of a: as they pass over a block of b, they share out fetching the next
 _L2_VECTOR_CYCLES = 2.4  # between vectors that stream from the second-level cache
@@ -81,11 +81,11 @@ class Packed(Blocked):
 
 
 def _is_deep(problem: Gemm, arithmetic: Arithmetic) -> bool:
-    return problem.k * arithmetic.left.value.size > _SHALLOW_BYTES
+    return problem.k * arithmetic.left.value.size > SHALLOW_BYTES
 
 
 def _kc_bytes(is_deep: bool) -> int:
-    return KC_BYTES if is_deep else _SHALLOW_BYTES
+    return KC_BYTES if is_deep else SHALLOW_BYTES
 
 
 def _has_cold_b(problem: Gemm) -> bool:

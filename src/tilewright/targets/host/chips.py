@@ -40,8 +40,10 @@ _AVX512_VNNI = _extended(_AVX512, "avx512_vnni", "avx512vnni", VNNI_512)
 # Intel's cores with AMX start a vdpbf16ps only every other cycle, which is half the speed of widening to f32.
 _AVX512_BF16 = replace(_extended(_AVX512_VNNI, "avx512_bf16", "avx512bf16", BF16_512), slow_with="amx-bf16")
 _AMX_NEEDS = (*_AVX512_VNNI.needs, "amx-tile", "amx-bf16", "amx-int8")
-_AMX = replace(_AVX512_VNNI, name="amx", cache_bytes=2 << 20, needs=_AMX_NEEDS, matrix_units=AMX, is_proven=False)
-_NEON_MMLA = replace(_NEON, name="neon_mmla", needs=("dotprod", "bf16", "i8mm"), dots=(SDOT,), matrix_units=MMLA)
+_AMX = replace(_AVX512_VNNI, name="amx", needs=_AMX_NEEDS, matrix_units=AMX, extends="avx512_vnni")
+_NEON_MMLA = replace(
+    _NEON, name="neon_mmla", needs=("dotprod", "bf16", "i8mm"), dots=(SDOT,), matrix_units=MMLA, extends="neon"
+)
 
 _ALL = _AMX, _AVX512_BF16, _AVX512_VNNI, _AVX512, _AVX2_VNNI, _AVX2, _SSE2, _NEON_MMLA, _NEON
 CPUS = {chip.name: chip for chip in _ALL}

@@ -31,6 +31,7 @@ class MatrixUnit(ABC):
     grain: ClassVar[int]  # steps come in multiples of this
     a_by_rows: ClassVar[bool]  # whether a is a line of words for each row, or else a column of mr for each step
     step_cycles: ClassVar[float]
+    cache_bytes: ClassVar[int]  # of second-level cache, in the processors that have it
 
     @property
     def sums(self) -> DType:
@@ -49,6 +50,7 @@ class Amx(MatrixUnit):
     """Of its eight tile registers, each 16 lines of 64 bytes, four hold sums and two each factor."""
 
     family, mr, nr, word, grain, a_by_rows, step_cycles = "amx", 32, 32, u32, 16, True, 4
+    cache_bytes = 2 << 20
 
     def instruction(self, k: Builder, name: str, *operands: int | Pointer | Value) -> None:
         """Numbers name tile registers."""
@@ -83,6 +85,7 @@ class Mmla(MatrixUnit):
     """An instruction multiplies two rows by two columns, and a register holds their four sums."""
 
     family, mr, nr, word, grain, a_by_rows, step_cycles = "mmla", 8, 12, u64, 1, False, 12
+    cache_bytes = 1 << 20
 
     def multiply(self, a: Pointer, pitch: int, b: Pointer, steps: Value, out: Pointer) -> None:
         k, rows, columns = a.k, range(0, self.mr, 2), range(0, self.nr, 2)

@@ -38,8 +38,10 @@ def _features() -> Mapping[str, bool]:
     return {"dotprod": bool(first >> 20 & 1), "i8mm": bool(second >> 13 & 1), "bf16": bool(second >> 14 & 1)}
 
 
-def _may_use_amx() -> bool:
-    """Linux makes room for the tile registers only in a process that asks: arch_prctl(ARCH_REQ_XCOMP_PERM, 18)."""
+def _may_use(chip: Cpu) -> bool:
+    """Linux makes room for AMX's registers only in a process that asks: arch_prctl(ARCH_REQ_XCOMP_PERM, 18)."""
+    if "amx-tile" not in chip.needs:
+        return True
     return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18)))
 
 
@@ -51,7 +53,7 @@ def runnable_chips() -> list[Cpu]:
     """This processor's best instruction set for each width of vector, widest first."""
     best: dict[int, Cpu] = {}
     for chip in CPUS.values():
-        if can_run(chip) and chip.is_proven and not (chip.slow_with and _features().get(chip.slow_with)):
+        if can_run(chip) and _may_use(chip) and not (chip.slow_with and _features().get(chip.slow_with)):
             best.setdefault(chip.vector_bytes, chip)
     return list(best.values())
 
@@ -63,7 +65,8 @@ class HostTarget(NativeTarget):
     def __init__(self, chip: Cpu) -> None:
         self.name, self.chip = f"cpu:{chip.name}", chip
         with llvm.in_use():
-            self.title = f"{platform.machine()} {binding.get_host_cpu_name()} ({chip.name})"
+            processor = f"{platform.machine()} {binding.get_host_cpu_name()}"
+        self.title, self._tuned_as = f"{processor} ({chip.name})", f"{processor} ({chip.extends or chip.name})"
         features = ",".join(f"+{feature}" for feature in chip.needs)
         self.machine, self.backend = HostMachine(chip), llvm.Backend(chip.triple, chip.model, features)
         self._loaded = lru_cache(MAX_LOADED)(self._load)
@@ -76,9 +79,13 @@ class HostTarget(NativeTarget):
         if not can_run(CPUS[name]):
             others = ", ".join(chip.name for chip in CPUS.values() if can_run(chip))
             raise ValueError(f"this processor lacks {name}: it has {others}")
-        if "amx-tile" in CPUS[name].needs and not _may_use_amx():
+        if not _may_use(CPUS[name]):
             raise ValueError("this processor has AMX, but the system does not let this process use it")
         return cls(CPUS[name])
+
+    @property
+    def tuned_as(self) -> str:
+        return self._tuned_as
 
     def code(self, program: Program) -> bytes:
         return self.backend.object_code(program.module)
