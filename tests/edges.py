@@ -22,7 +22,8 @@ from unittest.mock import patch
 import numpy as np
 
 import tilewright as tw
-from tilewright.arrays.libraries import NumPy, library_of
+from tilewright.arrays.libraries import NumPy
+from tilewright.arrays.recognising import library_of
 from tilewright.formats.array import parts_of
 from tilewright.kernels import instances_for, interaction
 from tilewright.targets import running_target, workspace
@@ -132,9 +133,10 @@ class Fenced(Allocated):
         start = int(check(cu.cuMemAddressReserve(room + 2 * self.PAGE, 0, 0, 0))) + self.PAGE
         check(cu.cuMemMap(start, room, 0, check(cu.cuMemCreate(room, kind, 0)), 0))
         check(cu.cuMemSetAccess(start, room, [access], 1))
-        layout = {"shape": (room,), "typestr": "|u1", "data": (start, False), "version": 2}
+        start += (room - content.size) * self.at_end
+        layout = {"shape": content.shape, "typestr": "|u1", "data": (start, False), "version": 2}
         memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device="cuda")
-        return memory[(room - content.size) * self.at_end :][: content.size].copy_(torch.tensor(content))
+        return memory.copy_(torch.tensor(content))
 
 
 class Kind(NamedTuple):

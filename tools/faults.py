@@ -21,11 +21,7 @@ DECODING = f"{KERNELS}/decoding.py"
 # By name: a file of the package, some text that it holds once, and what takes its place.
 FAULTS = {
     "no wait for a full stage": (PIPELINE, "        self._full.wait(stage, parity)\n", ""),
-    "no wait for an empty stage": (
-        PIPELINE,
-        "self._empty.wait(stage, parity ^ 1)\n            self._full",
-        "self._full",
-    ),
+    "no wait for an empty stage": (PIPELINE, "        self._empty.wait(stage, parity ^ 1)\n", ""),
     "the wrong phase of a full stage": (PIPELINE, "_full.wait(stage, parity)", "_full.wait(stage, parity ^ 1)"),
     "a phase that never flips": (PIPELINE, "^= wraps.to(self._parity.value.dtype)", "^= 0"),
     "a phase lost in a skip": (PIPELINE, "^= laps & 1", "^= laps & 0"),
@@ -33,7 +29,7 @@ FAULTS = {
     "a byte count too large": (PIPELINE, 'k.argument("stage_bytes"))', 'k.argument("stage_bytes") + 16)'),
     "a byte count too small": (PIPELINE, 'k.argument("stage_bytes"))', 'k.argument("stage_bytes") - 128)'),
     "no cluster barrier after set-up": (PIPELINE, "self.k) if self._sharers > 1 else", "self.k) if False else"),
-    "no drain before a pair ends": (f"{KERNELS}/persistent.py", "        pipeline.drain()\n", ""),
+    "no drain before a pair ends": (f"{KERNELS}/persistent.py", "pipeline.drain()", "pass"),
     "no warp barrier before a release": (PIPELINE, "hopper_of(k).sync_warp(k)", "pass"),
     "no wait for earlier kernels": (PIPELINE, "k.machine.await_earlier_kernels(k)", "pass"),
     "a multicast to one workgroup": (f"{KERNELS}/loaders.py", "to=everyone", "to=None"),
@@ -48,7 +44,11 @@ FAULTS = {
     "the wrong descriptor stride": (f"{BUILDER}/wgmma.py", "= 8 * line_bytes", "= 4 * line_bytes"),
     "the wrong swizzle in a store": (EPILOGUE, "row % 8 * self._piece", "row % 4 * self._piece"),
     "no proxy fence before a store": (EPILOGUE, "        hopper.fence_async_proxy(k)\n", ""),
-    "no warp barrier after the fence": (EPILOGUE, "hopper.sync_warp(k)\n        return buffer", "return buffer"),
+    "no warp barrier after the fence": (
+        EPILOGUE,
+        "fence_async_proxy(k)\n        hopper.sync_warp(k)",
+        "fence_async_proxy(k)",
+    ),
     "no wait for a store's buffer": (EPILOGUE, "await_stores(k, in_flight=1)", "await_stores(k, in_flight=2)"),
     "no wait for the last store": (EPILOGUE, "warp.k, in_flight=0", "warp.k, in_flight=1"),
     "a missed edge of rows": (EPILOGUE, "(row + down < operands.m) & (across < columns)", "across < columns"),

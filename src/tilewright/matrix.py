@@ -179,6 +179,11 @@ class Matrix:
         lines = self.by_lines
         return 1 - gcd(128, lines.strides[-2] * self.dtype.size) / 128 if lines.shape[-2] > 1 else 0
 
+    @property
+    def splits_sectors(self) -> bool:
+        """Whether lines start inside the 32 bytes that a GPU's L2 hands out at a time."""
+        return self.straddling > 1 - 32 / 128
+
     @cached_property
     def span(self) -> tuple[int, int]:
         """The bytes around its start that hold it; if it is indirect, those that hold one matrix."""

@@ -14,9 +14,8 @@ from tilewright.graph.expression import Also, Expression, Gated, Input, Position
 from tilewright.integers import ceil_div, round_up
 from tilewright.matrix import Access, Matrix
 
-IN_PLACE_SLOT = "c"
+IN_PLACE_SLOT, LISTED_SLOT = "c", "listed"
 M, N, K = range(3)
-_UNEVEN = 125  # in percent: what uneven groups cost beside even ones, as their last tiles are partly empty
 
 
 class Groups(NamedTuple):
@@ -24,11 +23,13 @@ class Groups(NamedTuple):
 
     The matrices that have that axis repeat along the batch. Results past the last stretch are zeros.
     With "ids", each line is a stretch that names its matrix, or has zeros; and all may share one line of their factor.
+    Where rows are `gathered`, a second table says which row of a each of them is.
     """
 
     axis: int  # M, N or K
     holds: str  # the table, on the device: "sizes", "ends" or "ids"
-    dtype: DType
+    dtype: DType  # of the tables
+    gathered: int = 0  # row i is row `slots[i] // gathered` of a
 
     @property
     def transposed(self) -> Groups:
@@ -64,6 +65,7 @@ class Form:
     math: str = "default"
     groups: Groups | None = None
     triangle: Triangle | None = None
+    is_listed: bool = False
 
     def __hash__(self) -> int:
         return self._hash
@@ -178,6 +180,9 @@ class Gemm:
     groups: Groups | None = None
     table: Matrix | None = None  # one row, with the groups' sizes, ends or ids
     triangle: Triangle | None = None
+    slots: Matrix | None = None  # contiguous, if the groups' rows are gathered
+    is_listed: bool = False  # these sizes are the largest, and `LISTED_SLOT` has those of each product of the batch
+    uneven: int | None = None  # in an `evened` problem: M or N, if its size is only the mean of the groups'
 
     @classmethod
     def reading(cls, a: Matrix, b: Matrix, out: Matrix, epilogue: Expression, inputs: Iterable[Matrix]) -> Gemm:
@@ -223,7 +228,7 @@ class Gemm:
     @property
     def is_dense(self) -> bool:
         """Whether its domain is the whole of every matrix."""
-        return self.groups is None and self.triangle is None
+        return self.groups is None and self.triangle is None and not self.is_listed
 
     @cached_property
     def is_indirect(self) -> bool:
@@ -260,7 +265,7 @@ class Gemm:
         out = self.out.access.unaligned  # kernels test the result's alignment as they run
         a, b = self._access(self.a, (M, K)), self._access(self.b, (K, N))
         domain = self.groups, self.triangle and self.triangle._replace(is_hermitian=False)  # which a launch says
-        return _shared_form(a, b, out, self.epilogue, inputs, len(self.batch_shape), self.math, *domain)
+        return _shared_form(a, b, out, self.epilogue, inputs, len(self.batch_shape), self.math, *domain, self.is_listed)
 
     def _access(self, factor: Matrix, axes: tuple[int, int]) -> Access:
         """A group may start anywhere in a line."""
@@ -274,7 +279,7 @@ class Gemm:
             return self
         total = (self.m, self.n, self.k)[self.groups.axis]
         count = self.batch if self.groups.axis == K else max(min(self.batch, total), 1)
-        size = min(ceil_div(_UNEVEN * total, 100 * count), total)
+        size = ceil_div(total, count)
         count, size = (total, 1) if self.groups.holds == "ids" else (count, size)
 
         def alike(matrix: Matrix, axes: tuple[int, int]) -> Matrix:
@@ -285,7 +290,14 @@ class Gemm:
             return replace(matrix, shape=(count, *sides), strides=strides).with_qparams(lambda x: alike(x, axes))
 
         out, *inputs = (alike(each, (M, N)) for each in (self.out, *self.inputs))
-        return Gemm(alike(self.a, (M, K)), alike(self.b, (K, N)), out, self.epilogue, (*inputs,), self.math)
+        uneven = None if self.groups.axis == K or count == 1 else self.groups.axis
+        factors = alike(self.a, (M, K)), alike(self.b, (K, N))
+        return Gemm(*factors, out, self.epilogue, (*inputs,), self.math, uneven=uneven)
+
+    def tiles_along(self, axis: int, side: int) -> float:
+        """Of M or N. Where a group ends is anyone's guess, so its last tile is half empty."""
+        size = (self.m, self.n)[axis]
+        return max(size / side + 0.5, 1) if axis == self.uneven else ceil_div(size, side)
 
     @cached_property
     def transposed(self) -> Gemm:
@@ -294,6 +306,8 @@ class Gemm:
         turned = self._on(self.b.transposed, self.a.transposed, self.out.transposed, *inputs)
         if self.triangle:
             return replace(turned, triangle=self.triangle.transposed)
+        if self.uneven is not None:
+            return replace(turned, uneven=M + N - self.uneven)
         return replace(turned, groups=self.groups.transposed) if self.groups else turned
 
     def part(self, axis: int, start: int, stop: int) -> Gemm:

@@ -15,7 +15,7 @@ import torch
 from typer.testing import CliRunner
 
 import tilewright as tw
-from tilewright.arrays import libraries
+from tilewright.arrays import libraries, recognising
 from tilewright.arrays.dtypes import i32
 from tilewright.arrays.view import Device
 from tilewright.cli import app, self_test
@@ -86,7 +86,7 @@ def test_a_workspace_that_is_outgrown_or_too_large_is_given_back(install):
     Counter()(STREAM)
     Counter(size=1 << 20)(STREAM)
     assert sorted(map(len, runtime.memory.values())) == [4096, 1 << 20]
-    Counter(size=65 << 20)(STREAM)
+    Counter(size=257 << 20)(STREAM)
     assert not runtime.memory
 
 
@@ -262,7 +262,7 @@ def rocm_builds(monkeypatch):
     cuda = SimpleNamespace(runtime=SimpleNamespace(is_hip=True), Device=nullcontext)
     cuda.get_current_stream = lambda device: SimpleNamespace(ptr=STREAM)
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(__name__="cupy", ndarray=CuPyArray, cuda=cuda))
-    monkeypatch.setitem(libraries.LIBRARY_OF_TYPE, CuPyArray, libraries.CuPy())
+    monkeypatch.setitem(recognising.LIBRARY_OF_TYPE, CuPyArray, libraries.CuPy())
     monkeypatch.setattr(torch.version, "hip", "7.1")
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: STREAM, raising=False)
 

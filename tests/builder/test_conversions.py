@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tilewright.arrays.dtypes import ARRAY_TYPES, as_dtype
-from tilewright.arrays.libraries import library_of
+from tilewright.arrays.recognising import library_of
 from tilewright.targets import assembling_target, running_target
 from tilewright.targets.host.chips import CPUS
 from tilewright.targets.host.target import runnable_chips

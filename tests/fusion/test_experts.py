@@ -25,7 +25,7 @@ def looped(x, gate_up, down, bias, weights, ids):
 @on("cpu", "sim:sm_80", SMALL_HOPPER, TORCH_GPU)
 @pytest.mark.parametrize(
     ("tokens", "scheme", "batch_invariant"),
-    [(1, None, False), (1, "int4", False), (13, None, False), (13, "mxfp4", False), (1, None, True)],
+    [(1, None, False), (1, "int4", False), (13, None, False), (13, "mxfp4", False), (64, None, False), (1, None, True)],
 )
 def test_a_layer_matches_a_loop(backend, tokens, scheme, batch_invariant):
     """Leaving out one k of 128 would change a result by a tenth."""
@@ -42,4 +42,6 @@ def test_a_layer_matches_a_loop(backend, tokens, scheme, batch_invariant):
     error = widened(backend._get(found) if backend.is_gpu else found) - expected
     assert (np.linalg.norm(error, axis=1) < 0.01 * np.linalg.norm(expected, axis=1)).all()
     kernels = {launch.kernel.name for launch in describe(Experts, arrays, settings).schedule.launches}
-    assert ("gather_rows" in kernels) == (tokens > 1 or batch_invariant)
+    assert ("route" in str(kernels)) == (tokens > 1 or batch_invariant)
+    if tokens == 64 and backend.target == SMALL_HOPPER:
+        assert "gather_rows" not in kernels, "the first product's loader gathers these"

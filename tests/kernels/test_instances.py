@@ -169,6 +169,10 @@ def test_cpu_products_of_many_blocks(backend, layout, sizes):
 def test_every_instance_on_the_gpu_over_several_waves(backend, name):
     if name.startswith("tiny"):
         cases = [((13, 5, 13), "NN", (5001,), f64), ((16, 16, 16), "NT", (3000,), f16), ((25, 5, 5), "TN", (999,), f32)]
+    elif name.endswith("shifting"):
+        cases = [
+            ((1097, 1209, 329), layout, (3,), dtype) for layout, dtype in zip(LAYOUTS, [bf16, f16] * 2, strict=True)
+        ]
     else:
         turn = HOPPER_NAMES.index(name)
         layouts = LAYOUTS[turn % 4 :] + LAYOUTS

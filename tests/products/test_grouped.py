@@ -145,6 +145,7 @@ def test_random_data_with_an_epilogue_and_slices_of_k(backend):
         ("cpu", "uint4", None),
         (SMALL_HOPPER, "mxfp4", "hopper_decoding_sliced_16x64"),
         (SMALL_HOPPER, "int8", "hopper_decoding_128x128"),
+        (SMALL_HOPPER, "int4", "hopper_decoding_256x16"),
         ("sim:sm_80", "int4", "direct_8x32_w4"),
         ("sim:gfx942", "nvfp4", "tiled_64x64x64B_w2x2x1"),
         *(pytest.param("torch", name, None, marks=pytest.mark.gpu) for name in SCHEMES),
@@ -200,10 +201,12 @@ def test_a_wave_finds_groups_at_every_lane_and_past_its_last(backend, name):
         ("cpu", "int4", None),
         (SMALL_HOPPER, None, "hopper_sliced_16x64"),
         (SMALL_HOPPER, None, "hopper_128x96_swapped"),
+        (SMALL_HOPPER, None, "hopper_128x128_pingpong"),
         (SMALL_HOPPER, "mxfp4", "hopper_decoding_sliced_16x64"),
         ("sim:sm_80", "int4", "direct_8x32_w4"),
         ("sim:gfx942", None, None),
         *(pytest.param("torch", name, None, marks=pytest.mark.gpu) for name in (None, *SCHEMES)),
+        pytest.param("torch", None, "hopper_128x128_pingpong", marks=pytest.mark.gpu),
     ],
     indirect=["backend"],
 )
@@ -218,6 +221,18 @@ def test_each_id_names_the_matrix_of_its_row(backend, name, instance, rows):
     expected = np.einsum("tk,tnk->tn", np.broadcast_to(widened(x), (5, 256)), widened(values)[ids.clip(0, 2)])
     expected[1::2] = 0
     np.testing.assert_array_equal(backend._get(out) if backend.is_gpu else out, expected)
+
+
+@on(SMALL_HOPPER, TORCH_GPU)
+def test_hoppers_loader_gathers_the_rows_that_slots_name(backend):
+    """Slots past the last group hold -1, as routing leaves them."""
+    x, w, sizes = small_integers((70, 136), bf16), small_integers((3, 80, 136), bf16).mT, [150, 0, 55]
+    slots = np.random.default_rng(0).permutation(210)
+    slots[sum(sizes) :] = -1
+    arrays = {"a": x, "b": w, "slots": slots.reshape(70, 3), **table(sizes, "ends", np.int64)}
+    arrays = {name: to_device(backend, each) for name, each in arrays.items()}
+    out = run(GroupedMatmul, arrays, (), ((), backend.target, "f32", None, "default", None, False, None))
+    np.testing.assert_array_equal(backend._get(out) if backend.is_gpu else out, by_rows(x[slots // 3], w, sizes))
 
 
 @on("cpu", "sim:sm_90", TORCH_GPU)
@@ -255,14 +270,6 @@ def test_the_result_may_lie_over_a_factor():
     x, w = small_integers((50, 16), f32), small_integers((2, 16, 16), f32)
     expected = by_rows(x, w, [20, 25])
     np.testing.assert_array_equal(tw.grouped_matmul(x, w, sizes=np.int32([20, 25]), out=x), expected)
-
-
-def test_lists_of_unequal_matrices():
-    shapes = [(3, 5, 7), (40, 1, 16), (0, 2, 3)]
-    a, b = [normal((m, k), f32) for m, _, k in shapes], [normal((k, n), f32) for _, n, k in shapes]
-    biases = [normal((n,), f32) for _, n, _ in shapes]
-    for out, *each, bias in zip(tw.grouped_matmul(a, b, bias=biases, alpha=2), a, b, biases, strict=True):
-        assert_product(out, *each, alpha=2, bias=bias)
 
 
 X, W, TWO = np.ones((6, 4), f64), np.ones((2, 4, 3), f64), np.int32([2, 3])

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewright.arrays.dtypes import ARRAY_TYPES, as_dtype, u8
-from tilewright.arrays.libraries import device_named, library_of
+from tilewright.arrays.libraries import device_named
+from tilewright.arrays.recognising import library_of
 from tilewright.arrays.view import CPU
 
 LIBRARIES = ("numpy", "torch", "cupy", "jax")

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tilewright.arrays.dtypes import i8
-from tilewright.arrays.libraries import CuPy, NumPy, Torch, gpu_kind, library_of
+from tilewright.arrays.libraries import CuPy, NumPy, Torch, gpu_kind
+from tilewright.arrays.recognising import library_of
 from tilewright.bench import memory
 from tilewright.bench.cpu import CpuRig
 from tilewright.bench.cuda import CudaRig

@@ -14,16 +14,8 @@ import numpy as np
 from numpy.ctypeslib import as_array
 
 from tilewright.arrays.dtypes import RESULT_TYPES, DType, i32, i64, u64
-from tilewright.arrays.libraries import (
-    LIBRARY_OF_TYPE,
-    DLPack,
-    IrregularArrayError,
-    Jax,
-    Library,
-    Loan,
-    WatchedCallError,
-    library_of,
-)
+from tilewright.arrays.libraries import DLPack, IrregularArrayError, Jax, Library, Loan, WatchedCallError
+from tilewright.arrays.recognising import LIBRARY_OF_TYPE, library_of
 from tilewright.arrays.view import ALIGNMENT, CPU, Device, alignment_of
 from tilewright.blas.call import COMPUTE_TYPES
 from tilewright.blas.enums import Status

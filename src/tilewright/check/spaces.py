@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewright.arrays.dtypes import ARRAY_TYPES, DType, as_dtype
-from tilewright.arrays.libraries import CuPy, Jax, Loan, NumPy, Torch, library_of
+from tilewright.arrays.libraries import CuPy, Jax, Loan, NumPy, Torch
+from tilewright.arrays.recognising import library_of
 from tilewright.arrays.view import CPU, span
 
 Array: TypeAlias = Any  # of the space in use

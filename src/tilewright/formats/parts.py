@@ -27,7 +27,7 @@ from tilewright.arrays.dtypes import (
     u32,
     u64,
 )
-from tilewright.arrays.libraries import common_library, library_of
+from tilewright.arrays.recognising import common_library, library_of
 from tilewright.arrays.transfer import HostArray, beside, on_host
 from tilewright.float_mode import in_ieee_mode
 from tilewright.formats.format import SCALE_TYPES, ZERO_TYPES, Block, Format, as_block, scale_shape

@@ -9,7 +9,7 @@ from typing import Any, cast, overload
 import numpy as np
 
 import tilewright.fusion.operations  # noqa: F401, which fills the table that traced values look in
-from tilewright.arrays.libraries import LIBRARY_OF_TYPE
+from tilewright.arrays.recognising import LIBRARY_OF_TYPE
 from tilewright.float_mode import in_ieee_mode
 from tilewright.formats.array import QuantizedArray
 from tilewright.fusion.program import Fixed, FusedOp, Settings

@@ -16,6 +16,7 @@ class Instance(ABC, Generic[ChipType]):
 
     can_split: ClassVar[bool] = True
     takes_domains: ClassVar[bool] = False  # groups and triangles
+    gathers: ClassVar[bool] = False  # whether its loader can gather the rows of groups
     decoding_site: ClassVar[str] = "in registers"  # where codes become values, as `explain` says it
 
     @property

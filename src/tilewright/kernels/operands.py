@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 
-from tilewright.arrays.dtypes import DType, f32
+from tilewright.arrays.dtypes import DType, f32, i64
 from tilewright.builder import Builder, Value
 from tilewright.builder.conversions import rounded
 from tilewright.graph.expression import Input, Product, Scalar
@@ -16,8 +17,8 @@ from tilewright.kernels.scaling import scaled, summed_again
 from tilewright.kernels.tensor import Tensor, Window, address_of, matrix_arguments
 from tilewright.kernels.triangle import Diagonals, real_on_diagonal, triangle_arguments
 from tilewright.matrix import Access
-from tilewright.problem import Form, Gemm, K, M, N
-from tilewright.targets.launch import Argument
+from tilewright.problem import LISTED_SLOT, Form, Gemm, K, M, N
+from tilewright.targets.launch import Address, Argument
 
 
 def batch_arguments(shape: Sequence[int]) -> dict[str, Argument]:
@@ -33,11 +34,20 @@ def gemm_arguments(problem: Gemm) -> dict[str, Argument]:
         arguments |= matrix_arguments(name, matrix)
     if problem.groups and problem.table:
         arguments |= {"groups": address_of(problem.table), "groups.step": problem.table.strides[-1]}
-        if problem.groups.holds == "ids":
+        if problem.slots:
+            arguments["groups.slots"] = address_of(problem.slots)
+        if problem.groups.holds == "ids" or problem.slots:
             arguments["groups.last"] = (problem.a.shape[-2], problem.b.shape[-1])[problem.groups.axis] - 1
+    if problem.is_listed:
+        arguments["listed"] = Address(LISTED_SLOT, 0, (0, i64.size * problem.batch * len(listed_words(problem))))
     if problem.triangle:
         arguments |= triangle_arguments(problem)
     return arguments | scalar_arguments(problem.epilogue)
+
+
+def listed_words(problem: Gemm) -> tuple[int, ...]:
+    """What a list says of one product. Its table has a row for each of these."""
+    return problem.m, problem.n, problem.k, *(stride for each in problem.matrices for stride in each.strides[-2:])
 
 
 def batch_coordinates(number: Value, rank: int) -> list[Value]:
@@ -82,7 +92,23 @@ class Operands:
         one.batch = batch_coordinates(number, self.form.batch_rank)
         one.a, one.out, *one.bs = (tensor.matrix(one.batch) for tensor in (self.a, self.out, *self.bs))
         one.b, one._inputs = one.bs[0], {name: tensor.matrix(one.batch) for name, tensor in self._inputs.items()}
+        if self.form.is_listed:
+            one._read_listed(number)
         return one
+
+    def _read_listed(self, number: Value) -> None:
+        k = number.k
+        words = ((k.pointer("listed", i64) + (row * k.argument("batch0") + number)).load() for row in count())
+
+        def own(tensor: Tensor) -> Tensor:
+            known = tensor.access.row_stride, tensor.access.column_stride
+            row, column = (word if fixed is None else fixed for fixed, word in zip(known, words, strict=False))
+            return replace(tensor, row_stride=row, column_stride=column)
+
+        self.m, self.n, depth = (k.index(next(words)) for _ in range(3))
+        self.k = k.minimum(self.k, depth)  # which a scalar may have made zero
+        self.a, self.b, self.out = map(own, (self.a, self.b, self.out))
+        self.bs, self._inputs = [self.b], {name: own(each) for name, each in self._inputs.items()}
 
     def group(self, number: Value, start: Value, size: Value, is_blank: Value) -> Operands:
         """One group's product, as if its stretch were all that there is."""
@@ -123,10 +149,16 @@ class Operands:
         return part
 
     @property
-    def epilogue_inputs(self) -> list[Tensor]:
-        """Those whose elements it reads."""
+    def epilogue_inputs(self) -> dict[str, Tensor]:
+        """Those whose elements it reads, by name."""
         names = {node.name for node in self.form.epilogue.walk() if isinstance(node, Input)}
-        return [tensor for name, tensor in self._inputs.items() if name in names]
+        return {name: tensor for name, tensor in self._inputs.items() if name in names}
+
+    @property
+    def matrix_inputs(self) -> dict[str, Tensor]:
+        """Those of them that have an element for each result, as `c` has and a bias has not."""
+        inputs = self.epilogue_inputs.items()
+        return {name: x for name, x in inputs if 0 not in (x.access.row_stride, x.access.column_stride)}
 
     def may_write(self, also: Value, row: Value, column: Value, rows: int = 1, columns: int = 1) -> Value:
         """Whether the domain lets a kernel write all of a block of results, and something else holds too."""
@@ -153,6 +185,7 @@ class Operands:
         *,
         inside: bool = False,
         mask: Value | None = None,
+        loaded: Mapping[str, Value] | None = None,
     ) -> Value:
         """The results for a run of a row's sums, or of both in a dual product.
 
@@ -161,7 +194,9 @@ class Operands:
         sums = [sums] if isinstance(sums, Value) else sums
         k, form, width = row.k, self.form, sums[0].width
         extent = None if inside else (self.m, self.n)
-        run = _SummedRun(self._inputs, row, column, width, extent, self._scalars, mask=mask, operands=self, sums=sums)
+        run = _SummedRun(
+            self._inputs, row, column, width, extent, self._scalars, loaded or {}, mask, operands=self, sums=sums
+        )
         results = lower(k, form.epilogue, form.epilogue_type, width, run)
         results = real_on_diagonal(results, row, column) if form.triangle else results
         return rounded(results if self.is_blank is None else k.select(self.is_blank, 0, results), form.out.dtype)

@@ -147,19 +147,26 @@ def _entry(k: Builder, traffic: Traffic, number: Value) -> Value:
     return k.select((entry >= 0) & (entry < k.argument("experts", i64)), number, -1)
 
 
+def rows_at_once(is_gpu: bool) -> int:
+    """That a work-item asks for before it waits for one."""
+    return _AT_ONCE // 2 if is_gpu else 1
+
+
 def gather_rows(k: Builder, traffic: Traffic, batch_rank: int) -> None:
-    """Each row is its token, times its slot's weight. The table is `slots`."""
-    for _, row, place in each_run(k, batch_rank):
-        slot = _entry(k, traffic, row)
-        token = traffic.load(k, "source", (k.index(k.maximum(slot, 0)) // k.argument("top")), place)
-        traffic.store(
-            k, row, place, k.select(slot >= 0, traffic.weighted(token, slot) if traffic.weights else token, 0)
-        )
+    """Each row is its token, times its slot's weight. The table is `slots`. A line is `rows_at_once` of them."""
+    at_once, last = rows_at_once(k.threads > 1), k.argument("count", i64) - 1
+    for _, line, place in each_run(k, batch_rank):
+        rows = [k.minimum(line * at_once + more, last) for more in range(at_once)]
+        slots = [_entry(k, traffic, row) for row in rows]
+        tokens = [traffic.load(k, "source", k.index(k.maximum(x, 0)) // k.argument("top"), place) for x in slots]
+        runs = [*map(traffic.weighted, tokens, slots)] if traffic.weights else tokens
+        for row, slot, run in zip(rows, slots, runs, strict=True):
+            traffic.store(k, row, place, k.select(slot >= 0, run, 0))
 
 
 def combine_rows(k: Builder, traffic: Traffic, batch_rank: int) -> None:
     """Each token is the sum of its weighted rows, in the order of its slots. The table is `places`."""
-    top, at_once = k.argument("top").to(i64), 1 if k.threads == 1 else _AT_ONCE // 2
+    top, at_once = k.argument("top").to(i64), rows_at_once(k.threads > 1)
     for _, token, place in each_run(k, batch_rank):
         total, last = k.variable(k.constant(0, traffic.sums, traffic.run)), (token + 1) * top - 1
         for first in k.range(token * top, last + 1, at_once):

@@ -61,7 +61,7 @@ def _stride(stride: int, element_bytes: int, far: int) -> int:
     if -1 <= stride <= 1:
         return stride
     if stride * element_bytes % _CACHE_LINE:
-        far += _short_of_16_bytes(stride, element_bytes) or max(32 // element_bytes, 1)
+        far += _short_of_16_bytes(stride, element_bytes) or max(gcd(stride * element_bytes, 32) // element_bytes, 1)
     return far if stride > 0 else -far
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 
 from tilewright.arrays.dtypes import as_dtype, i32, i64
 from tilewright.arrays.view import View
@@ -17,10 +18,12 @@ class GroupedRequest(Request):
     """[T, K] by [G, K, N] gives [T, N], and [M, T] by [T, N] gives [G, M, N].
 
     With T ids, `a` has T rows or one, and row t of the result is by matrix `ids[t]`.
+    With `slots` of [tokens, top], which go by rows, `a` is [tokens, K], and row t is its row `slots.flat[t] // top`.
     """
 
     table: View
     table_name: str  # "sizes", "ends" or "ids"
+    slots: View | None = None
 
     def __post_init__(self) -> None:
         a, b, name = self.a.shape, self.b.shape, self.table_name
@@ -51,7 +54,7 @@ class GroupedRequest(Request):
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        rows = (self.table if self.table_name == "ids" else self.a).shape[0]
+        rows = prod(self.slots.shape) if self.slots else (self.table if self.table_name == "ids" else self.a).shape[0]
         return (*self._batch[: self.axis == K], rows, self.b.shape[-1])
 
     def check_term(self, name: str, view: View) -> None:
@@ -69,5 +72,9 @@ class GroupedRequest(Request):
 
     @cached_property
     def problem(self) -> Gemm:
-        groups = Groups(self.axis, self.table_name, self.table.dtype)
-        return replace(super().problem, groups=groups, table=Matrix.of(self.table_name, self.table).with_axis(0))
+        groups = Groups(self.axis, self.table_name, self.table.dtype, self.slots.shape[1] if self.slots else 0)
+        table, slots = (
+            Matrix.of(self.table_name, self.table).with_axis(0),
+            Matrix.of("slots", self.slots) if self.slots else None,
+        )
+        return replace(super().problem, groups=groups, table=table, slots=slots)

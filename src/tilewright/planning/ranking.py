@@ -45,7 +45,9 @@ def _forced_splits(options: Options) -> int | None:
 
 def _refusal(instance: Instance[Chip], problem: Gemm, chip: Chip, options: Options) -> str | None:
     if not (problem.is_dense or instance.takes_domains):
-        return f"it does not take {'groups' if problem.groups else 'a triangle'}"
+        return f"it does not take {'a triangle' if problem.triangle else 'groups'}"
+    if problem.slots and not instance.gathers:
+        return "it does not gather rows"
     if problem.form.products > 1 and problem.form.decoded.is_scaled:
         return "two products can share a factor only if their block scales are decoded with the codes"
     splits, reason = _forced_splits(options) or 1, instance.refusal(problem, chip)

@@ -1,12 +1,13 @@
 """A grouped product whose columns pair up in a gate, as one dual GEMM: the first product of a layer of experts."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from math import inf
 from typing import Any, NamedTuple
 
 from tilewright.arrays.view import View
-from tilewright.graph.activations import ACTIVATIONS, sigmoid
+from tilewright.graph.activations import ACTIVATIONS
 from tilewright.graph.expression import Expression, Input, Product, apply
 from tilewright.matrix import Matrix
 from tilewright.problem import Gemm
@@ -26,13 +27,19 @@ class Gate(NamedTuple):
     limit: float = inf
     is_interleaved: bool = False  # gates are the even columns, and not the first half
 
-    def expression(self, gate: Expression, up: Expression) -> Expression:
+    def of(self, gates: Any, ups: Any, operation: Callable[..., Any]) -> Any:
+        """Of values of any kind, given a function that applies "clip" or an activation to those."""
         if self.limit != inf:
-            gate, up = apply("minimum", gate, self.limit), apply("maximum", up, -self.limit)
-            up = apply("minimum", up, self.limit)
+            gates, ups = operation("clip", gates, -inf, self.limit), operation("clip", ups, -self.limit, self.limit)
         if self.activation == GPT_OSS:
-            return gate * sigmoid(gate * GPT_OSS_SLOPE) * (up + 1.0)
-        return ACTIVATIONS[self.activation](gate) * up
+            return gates * operation("sigmoid", gates * GPT_OSS_SLOPE) * (ups + 1.0)
+        return operation(self.activation, gates) * ups
+
+
+def _on_expression(name: str, x: Expression, *bounds: float) -> Expression:
+    if name != "clip":
+        return ACTIVATIONS[name](x)
+    return apply("minimum", x if bounds[0] == -inf else apply("maximum", x, bounds[0]), bounds[1])
 
 
 class GatedMatmul(GroupedMatmul):
@@ -47,7 +54,13 @@ class GatedMatmul(GroupedMatmul):
         self._width = wide.shape[-1] // 2
         b, form = whole.asked.b, whole.asked.form
         takes_dual = form.decodes_to[1] or not whole.asked.is_encoded  # only a decoded one may have scales along K
-        if whole.choice and whole.asked.k and takes_dual and all(map(self._has_halves, (b, *b.qparams))):
+        if (
+            whole.seconds < inf
+            and whole.choice
+            and whole.asked.k
+            and takes_dual
+            and all(map(self._has_halves, (b, *b.qparams)))
+        ):
             out = View.contiguous(wide.dtype, (wide.shape[0], self._width), wide.device)
             self.plan = Plan(self._dual(whole.asked, out), whole.options, self.target)
             if self.plan.seconds < whole.seconds + whole.seconds_to_pass(
@@ -79,7 +92,7 @@ class GatedMatmul(GroupedMatmul):
 
         inputs = [replace(self._half(x)[0], slot=prefix + x.slot) for x in whole.inputs for prefix in ("", _UP)]
         result = Matrix.of("out", out).broadcast((*whole.batch_shape, *out.shape))
-        epilogue = self._gate.expression(sums(0, ""), sums(1, _UP))
+        epilogue = self._gate.of(sums(0, ""), sums(1, _UP), _on_expression)
         return replace(whole, b=paired(whole.b), out=result, epilogue=epilogue, inputs=(*inputs,))
 
     @cached_property

@@ -12,8 +12,9 @@ from tilewright.arrays.view import View
 from tilewright.matrix import Matrix
 from tilewright.planning.grouped import GroupedRequest
 from tilewright.problem import M
+from tilewright.products.lists import listed_matmul
 from tilewright.products.matmul import Matmul, translated
-from tilewright.runtime.dispatch import find, run
+from tilewright.runtime.dispatch import run
 from tilewright.targets.chips import Cpu
 from tilewright.targets.launch import Launcher, Schedule, Values
 
@@ -29,7 +30,7 @@ class GroupedMatmul(Matmul):
     def requested(self, *fields: Any) -> GroupedRequest:
         self.refuse_quantised("sizes", "ends")
         name = next(name for name in ("sizes", "ends", "ids") if name in self.views)
-        return GroupedRequest(*fields, table=self.views[name], table_name=name)
+        return GroupedRequest(*fields, table=self.views[name], table_name=name, slots=self.views.get("slots"))
 
     def around(self, launcher: Launcher) -> Launcher:
         if self.is_resizable:
@@ -107,27 +108,9 @@ def grouped_matmul(
     if isinstance(a, list | tuple) or isinstance(b, list | tuple):
         if sizes is not None or ends is not None:
             raise TypeError("lists of matrices have their own sizes: leave sizes and ends out")
-        return _listed(a, b, {"out": out, "c": c, "bias": bias}, (alpha, beta), options, stream)
+        return listed_matmul(a, b, {"out": out, "c": c, "bias": bias}, (alpha, beta), options, stream)
     if (sizes is None) == (ends is None):
         raise TypeError("pass exactly one of sizes and ends, to say where the groups lie")
     arrays, numbers, kinds = translated(a, b, out, c, bias, alpha, beta)
     arrays |= {"sizes": sizes} if ends is None else {"ends": ends}
     return run(GroupedMatmul, arrays, numbers, (kinds, *options), stream)
-
-
-def _listed(a: Any, b: Any, others: dict[str, Any], scales: Values, options: Values, stream: Any) -> list[Any]:
-    """A launch for each pair. All are checked before the first is made."""
-    lists = {"a": a, "b": b} | {name: each for name, each in others.items() if each is not None}
-    for name, each in lists.items():
-        if not isinstance(each, list | tuple) or not isinstance(a, list | tuple) or len(each) != len(a):
-            raise TypeError(f"with lists of matrices, {name} must be a list too, and all must be equally long")
-    calls = []
-    for number in range(len(a)):
-        given = [lists[name][number] if name in lists else None for name in ("a", "b", "out", "c", "bias")]
-        arrays, numbers, kinds = translated(*given, *scales)
-        calls.append((arrays, numbers, settings := (kinds, *options)))
-        try:
-            find(Matmul, arrays, settings, stream)[0].compiled()
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"in pair {number}: {error}") from None
-    return [run(Matmul, *each, stream) for each in calls]

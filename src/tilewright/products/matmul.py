@@ -8,7 +8,7 @@ from typing import Any
 from numpy import ndarray
 
 from tilewright.arrays.dtypes import RESULT_TYPES, as_dtype
-from tilewright.arrays.libraries import library_of
+from tilewright.arrays.recognising import library_of
 from tilewright.arrays.view import View
 from tilewright.float_mode import in_ieee_mode
 from tilewright.formats.array import QuantizedArray

@@ -93,5 +93,6 @@ class MoveRows(_Step):
             launch = Launch(kernel, ceil_div(self.count, share), {**arguments, "share": share}, seconds=seconds)
         else:
             body = routing.gather_rows if kind == "gather" else routing.combine_rows
+            lines = ceil_div(lines, routing.rows_at_once(not self.is_cpu)) if kind == "gather" else lines
             launch = run_launch(body, (traffic,), (lines, width // traffic.run), arguments, chip)
         self.schedule = Schedule((launch,))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from operator import call
+from typing import Any, NamedTuple, TypeVar
 
 from tilewright.arrays.dtypes import u8
 from tilewright.arrays.libraries import IrregularArrayError, Library, stream_handle
@@ -120,30 +121,51 @@ def run_if_ready(kind: type[Op], arrays: Arrays, settings: tuple[Any, ...]) -> A
     )
 
 
+class Found(NamedTuple):
+    """What runs a call, the arrays that it runs on, and their addresses."""
+
+    prepared: Prepared
+    arrays: Arrays
+    addresses: Values
+
+
 def _run_with_care(kind: type[Op], given: Arrays, numbers: Values, settings: tuple[Any, ...], stream: Any) -> Any:
     """For a new signature, a stream that the caller names, and arrays that must be borrowed or copied."""
-    prepared, arrays, addresses = find(kind, given, settings, stream)
-    library, device, allocators = prepared.library, prepared.op.device, prepared.allocators
-    handle = prepared.current_stream() if stream is None else stream_for(stream, device)
+    found = find(kind, given, settings, stream)
+    return run_jointly([(found, given, numbers)], lambda each, on: found.prepared.launcher(each[0], on), stream)[0]
+
+
+def run_jointly(
+    calls: Sequence[tuple[Found, Arrays, Values]], launch: Callable[[list[Values], int], None], stream: Any
+) -> list[Any]:
+    """The results of calls on one library and device, given with their own arrays and numbers, from one `launch`."""
+    first = calls[0][0].prepared
+    library, device = first.library, first.op.device
+    handle = first.current_stream() if stream is None else stream_for(stream, device)
+    allocate = call if stream is None else partial(library.allocate_on, handle, device)
+    made = [[*map(allocate, found.prepared.allocators)] for found, _, _ in calls]
+    launch(
+        [
+            (*x.addresses, *numbers, *map(library.address, new))
+            for (x, _, numbers), new in zip(calls, made, strict=True)
+        ],
+        handle,
+    )
     if stream is not None:
-        allocators = [partial(library.allocate_on, handle, device, each) for each in allocators]
-    results = prepared.launch(arrays, addresses + numbers, handle, allocators)[: len(allocators)]
-    if stream is not None:
-        library.keep_for(stream, device, [*in_parts(arrays).values()])
+        library.keep_for(stream, device, [part for found, _, _ in calls for part in in_parts(found.arrays).values()])
     if library.is_lent:  # the lender cannot tell when we are done with its memory, so we are done when we return
-        prepared.op.target.synchronize(handle)
-        results = [loan.array for loan in results]
-    for name in prepared.written:
-        results.append(given[name])
-        if not library.is_lent and arrays[name] is not given[name]:
-            given[name][...] = arrays[name]
-    return prepared.finish(results)
+        first.op.target.synchronize(handle)
+        made = [[loan.array for loan in loans] for loans in made]
+    for ((prepared, arrays, _), given, _), results in zip(calls, made, strict=True):
+        for name in prepared.written:
+            library.note_write(arrays[name])
+            results.append(given[name])
+            if not library.is_lent and arrays[name] is not given[name]:
+                given[name][...] = arrays[name]
+    return [found.prepared.finish(results) for (found, _, _), results in zip(calls, made, strict=True)]
 
 
-def find(
-    kind: type[Op], given: Arrays, settings: tuple[Any, ...], stream: Any, *, copies: bool = False
-) -> tuple[Prepared, Arrays, Values]:
-    """What runs a call, the arrays that it runs on, and their addresses."""
+def find(kind: type[Op], given: Arrays, settings: tuple[Any, ...], stream: Any, *, copies: bool = False) -> Found:
     library, arrays = usable(given, kind.written(settings), stream, copies=copies)
     try:
         signature, addresses = read((*arrays.values(),))
@@ -152,7 +174,7 @@ def find(
         describe(kind, given, settings, stream)  # which says what is wrong, and with what
         raise
     try:
-        return prepared or remember(key, Prepared(kind, library, arrays, settings)), arrays, addresses
+        return Found(prepared or remember(key, Prepared(kind, library, arrays, settings)), arrays, addresses)
     except IrregularArrayError:
         if copies or not kind.takes_copies:
             raise

@@ -7,15 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilewright.arrays.libraries import (
-    LIBRARY_OF_TYPE,
-    DLPack,
-    IrregularArrayError,
-    Library,
-    common_library,
-    library_of,
-    stream_handle,
-)
+from tilewright.arrays.libraries import DLPack, IrregularArrayError, Library, stream_handle
+from tilewright.arrays.recognising import LIBRARY_OF_TYPE, common_library, library_of
 from tilewright.arrays.view import View
 from tilewright.formats.array import PARTS, QuantizedArray, parts_of
 from tilewright.formats.format import Format

@@ -1,17 +1,17 @@
 """The gate of an expert as an operator of its own. Training needs that, since the gradient reads its input."""
 
 from functools import partial
-from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewright.fusion.experts import gate_step, gated, halves
+from tilewright.fusion.experts import gate_step, halves
 from tilewright.fusion.fused import fuse
 from tilewright.fusion.gradient import Gradient
+from tilewright.fusion.proxy import operation
 from tilewright.fusion.recording import Recorder, replayed
-from tilewright.products.gated import GPT_OSS, GPT_OSS_SLOPE, Gate
+from tilewright.products.gated import Gate
 from tilewright.torch._activations import activate
 from tilewright.torch._operator import Formula, Operator, are_plain, is_watched
 
@@ -22,7 +22,7 @@ _fused = fuse(gate_step)
 @fuse
 def _fused_gradients(both: Any, grad: Any, gate: Gate) -> list[Any]:
     """Of the gates and of the ups, in one pass."""
-    graph = Gradient(recorder := Recorder(partial(gated, gate=gate), pair := halves(both, gate)), (0, 1))
+    graph = Gradient(recorder := Recorder(partial(gate.of, operation=operation), pair := halves(both, gate)), (0, 1))
     return replayed(graph.results, zip((*recorder.leaves, *graph.seeds), (*pair, grad), strict=True))
 
 
@@ -33,11 +33,9 @@ def _kernel(both: Tensor, *gate: Any) -> Tensor:
 def _composite(both: Tensor, activation: str, limit: float, interleaved: bool) -> Tensor:
     half = both.shape[1] // 2
     gates, ups = both.unflatten(1, (half, 2)).unbind(2) if interleaved else both.unflatten(1, (2, half)).unbind(1)
-    if limit != inf:
-        gates, ups = gates.clamp(max=limit), ups.clamp(-limit, limit)
-    if activation == GPT_OSS:
-        return gates * torch.sigmoid(gates * GPT_OSS_SLOPE) * (ups + 1)
-    return activate(gates, activation) * ups
+    return Gate(activation, limit).of(
+        gates, ups, lambda name, x, *bounds: x.clamp(*bounds) if bounds else activate(x, name)
+    )
 
 
 class _Gate(torch.autograd.Function):  # type: ignore[misc]

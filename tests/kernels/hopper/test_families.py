@@ -48,6 +48,7 @@ def ragged(name, dtype, layout):
     rows, columns = (tile.n, tile.m) if getattr(tile, "swapped", False) else (tile.m, tile.n)
     parts, steps = 1 + (dtype in (c64, c128)), 19 if "sliced" in name and size < 4 else 5
     sizes = rows // parts + 24, columns // parts + 40, (steps * 128 - 32) // size
+    sizes = [each + ("shifting" in name) for each in sizes]
     return factors(*sizes, dtype, layout, (2,) * (size < 4 and "sliced" not in name), small_integers)
 
 

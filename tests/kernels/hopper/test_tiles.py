@@ -5,6 +5,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.kernels import instances_for
+from tilewright.kernels.gpu.hopper import repacking
 from tilewright.kernels.gpu.hopper.epilogue import buffer_bytes
 from tilewright.kernels.gpu.hopper.persistent import Persistent
 from tilewright.kernels.gpu.hopper.scheduler import PersistentGrid
@@ -76,6 +77,25 @@ def test_tiles_that_overlap_at_the_edge_update_c_in_place_once(backend, name, ca
     expected = (a.astype(f64) @ b.astype(f64) + 2 * c.astype(f64)).astype(out_type)
     supported_or_skip(backend, name, a, b, c=c, beta=2, out=c)
     assert backend.matmul(a, b, c=c, beta=2, out=c, instance=name).tobytes() == expected.tobytes()
+
+
+@in_turn(["hopper_128x96", "hopper_128x128_pingpong", "hopper_192x64"], [(bf16, 200, 8), (f16, 197, 2), (f32, 148, 4)])
+def test_a_residual_passes_through_the_buffers_whatever_its_pitch(backend, name, case):
+    (dtype, n, gap), (a, b) = case, factors(150, case[1], 64, bf16, "NT", (), small_integers)
+    (c := poisoned((150, n + gap), dtype)[:, :n])[...] = small_integers((150, n), dtype)
+    out = backend.matmul(a, b, c=c, out=poisoned((150, n), dtype), instance=name)
+    np.testing.assert_array_equal(widened(out), widened((widened(a) @ widened(b) + widened(c)).astype(dtype)))
+
+
+@on(SMALL_HOPPER, TORCH_GPU)
+@pytest.mark.usefixtures("afresh")
+def test_a_short_factor_off_the_sectors_is_copied_first(backend, monkeypatch):
+    monkeypatch.setattr(repacking, "_LONG_BYTES", 0)
+    a, b = factors(81, 136, 264, bf16, "NT", (), small_integers)
+    launches = plan_for("sm_90", 81, 136, 264, bf16, "NT", instance="hopper_128x64").schedule.launches
+    assert [each.kernel.name for each in launches] == ["repack", "persistent_gemm"]
+    out = backend.matmul(a, b, out=poisoned((81, 136), f32), instance="hopper_128x64")
+    np.testing.assert_array_equal(out, widened(a) @ widened(b))
 
 
 @pytest.mark.parametrize("sizes", [(2 * 128 + 8, 128), (128, 2 * 128 + 8)], ids=["rows", "columns"])

@@ -94,6 +94,10 @@ class Hopper(ABC):
     @abstractmethod
     def arrive_expecting(self, barrier: Pointer, size: Value) -> None: ...
 
+    @abstractmethod
+    def arrive_after_copies(self, barrier: Pointer) -> None:
+        """For a whole warp: each thread arrives once all that it has asked of `copy_async` has landed."""
+
     # TMA
 
     @abstractmethod

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilewright.arrays.libraries import LIBRARY_OF_TYPE, Library, library_of
+from tilewright.arrays.libraries import Library
+from tilewright.arrays.recognising import LIBRARY_OF_TYPE, library_of
 from tilewright.arrays.view import View
 from tilewright.targets.device import GpuDevice
 from tilewright.targets.target import Target

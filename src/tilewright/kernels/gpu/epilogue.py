@@ -21,6 +21,7 @@ from tilewright.kernels.tensor import Index
 from tilewright.problem import Form
 
 COOPERATIVE_LOADS = 16  # slices of one run, where many workgroups each add up a few runs
+_ROWS_AT_ONCE = 4
 
 Slices = Callable[[Value, Value], Pointer]  # where a work-item finds a slice's run in a row
 
@@ -93,13 +94,21 @@ class StagedEpilogue:
                     at_once,
                 )
         for share in self._totals(mine, work, number, loads):
-            for down in share.rows():
-                run, column = _load(share.at(down)), work.corner[1] + share.across // self._products
-                results = operands.epilogue(
-                    [run[first :: self._products] for first in range(self._products)], row + down, column
-                )
-                operands.write(row + down, column, results)
+            self._store(operands, share, row, work.corner[1] + share.across // self._products)
         self._meet(work, publish=False)  # no workgroup may leave while its cluster reads its memory
+
+    def _store(self, operands: Operands, share: "Share", row: Value, column: Value) -> None:
+        """An input may be `out` itself, so its loads would each wait behind a store. Several rows' go first."""
+        k, products, at_once = self._k, self._products, _ROWS_AT_ONCE if operands.matrix_inputs else 1
+        for top in share.rows(every=at_once):
+            rows = [top, *(top + more * share.step for more in range(1, at_once))]
+            inside = [top, *(k.select(down < share.end, down, top) for down in rows[1:])]
+            sums = [[run[first::products] for first in range(products)] for run in map(_load, map(share.at, inside))]
+            results = [operands.epilogue(each, row + down, column) for each, down in zip(sums, inside, strict=True)]
+            operands.write(row + top, column, results[0])
+            for down, run in zip(rows[1:], results[1:], strict=True):
+                with k.when(down < share.end):
+                    operands.write(row + down, column, run)
 
     def _share(self, extent: tuple[Value, Value], index: Value, count: Value) -> "Share":
         """So many workgroups take the runs in turn, a wave's worth at a time."""

@@ -41,7 +41,10 @@ def repack(k: Builder, source_access: Access, batch_rank: int, dtype: DType, spl
         matrix, row = divmod(k.select(exists, line, 0), rows)
         start = source.matrix(batch_coordinates(matrix, batch_rank)).starting_at(row, column)
         left = k.select(exists, k.argument("columns") - column, 0)
-        values = k.vector([start.at(0, step).load(where=left > step) for step in range(run)])
+        if source_access.vector == run > 1:
+            values = k.machine.load_vector(start.origin, left > 0)
+        else:
+            values = k.vector([start.at(0, step).load(where=left > step) for step in range(run)])
         gathered.append((copy + (line * pitch + column), exists, values))
     for target, exists, values in gathered:
         pieces, misses = split(values.to(f32)) if splits else ([values.to(dtype)], None)
@@ -92,8 +95,12 @@ class Copy:
         source, pitch = self._source, self._piece.strides[-2]
         *batch, rows, columns = source.shape
         lines, stretch = prod(batch) * rows, _RUNS * _run(source.dtype, self.dtype)
+        is_only_moved = (
+            source.row_major and source.dtype is self.dtype and source.access.vector * self.dtype.size == VECTOR_BYTES
+        )
+        access = source.access if is_only_moved else source.access.unaligned
         return Launch(
-            KernelSpec(repack, (source.access.unaligned, len(batch), self.dtype, self.count > 1), _THREADS),
+            KernelSpec(repack, (access, len(batch), self.dtype, self.count > 1), _THREADS),
             ceil_div(lines * (pitch if source.row_major else round_up(pitch, stretch)), _THREADS * stretch),
             {
                 **matrix_arguments("source", source),

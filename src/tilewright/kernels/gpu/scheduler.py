@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from math import prod
+from math import ceil, prod
 
 from tilewright.builder import Builder, Value
 from tilewright.builder.fragments import Place
@@ -14,7 +14,7 @@ from tilewright.kernels.groups import GroupCursor, most_tiles
 from tilewright.kernels.operands import Operands, gemm_arguments
 from tilewright.kernels.splitting import share_of, with_partials
 from tilewright.kernels.triangle import TriangleCursor, count_tiles
-from tilewright.problem import Form, Gemm
+from tilewright.problem import Form, Gemm, M, N
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Argument, KernelSpec, Launch, Schedule
 
@@ -34,6 +34,9 @@ def _tiles(problem: Gemm, tile_m: int, tile_n: int) -> int:
         return most_tiles(problem, (tile_m, tile_n // problem.form.products))
     if problem.triangle:
         return problem.batch * count_tiles(problem.n, (tile_m, tile_n), problem.triangle.is_upper)
+    if problem.uneven is not None:
+        down, across = problem.tiles_along(M, tile_m), problem.tiles_along(N, tile_n // problem.form.products)
+        return ceil(problem.batch * down * across)
     return problem.batch * prod(_down_and_across(problem, tile_m, tile_n))
 
 
@@ -79,9 +82,12 @@ class SplitKScheduler:
             self._place(operands.batch[0], row, column)
         elif not self._is_dense:
             self._place(*tile_locator(operands, self._shape)(self.number))
-        each_and_extra = Divisor.argument(k, "splits").divide(k.ceil_div(operands.k, depth))
-        first, steps = share_of(each_and_extra, self.part * self.cluster_splits + self.rank)
         own = operands if is_grouped else operands.product(self._product)
+        steps = k.ceil_div(own.k, depth)
+        if own.form.is_listed:  # whose products all have as many tiles as the largest
+            steps = k.select((self.corner[0] < own.m) & (self.corner[1] < own.n), steps, 0)
+        each_and_extra = Divisor.argument(k, "splits").divide(steps)
+        first, steps = share_of(each_and_extra, self.part * self.cluster_splits + self.rank)
         return Tile(own, self.corner, self._shape, first, steps, self.corner)
 
 

@@ -13,11 +13,14 @@ from tilewright.kernels.gpu import cost
 from tilewright.kernels.gpu.atom import MmaAtom, atom_for, scaled_atom, split_atom, widened_atom
 from tilewright.kernels.gpu.buffered.pipeline import BufferedPipeline, Buffering, buffering_for, is_in_reach
 from tilewright.kernels.gpu.epilogue import StagedEpilogue, staged_bytes
+from tilewright.kernels.gpu.inputs import prefetch_inputs
+from tilewright.kernels.gpu.loaders import operand_tiles
 from tilewright.kernels.gpu.mainloop import LaggingMainloop, WaveMainloop
 from tilewright.kernels.gpu.pieces import PIECES
-from tilewright.kernels.gpu.pipeline import MultistagePipeline, operand_tiles
+from tilewright.kernels.gpu.pipeline import MultistagePipeline
 from tilewright.kernels.gpu.scaled import ScaledMainloop
 from tilewright.kernels.gpu.scheduler import Grid, SplitKScheduler, size_refusal
+from tilewright.kernels.gpu.shifting import shifted, span_arguments
 from tilewright.kernels.instance import Instance
 from tilewright.kernels.operands import Operands
 from tilewright.problem import Form, Gemm
@@ -41,6 +44,7 @@ class TiledConfig:
     chiplets: int
     lags: bool  # whether the waves multiply one instruction behind their reading
     buffered: Buffering | None  # if the tiles come through a `BufferedPipeline`
+    shifts: bool
 
     @property
     def wave_tile(self) -> tuple[int, int, int]:
@@ -62,11 +66,15 @@ def tiled_gemm(k: Builder, form: Form, config: TiledConfig) -> None:
     is_scaled_in_turn = bool(form.decoded.a.scale and form.decoded.b.scale)  # by those of a first, however large
     tile = scheduler.tile(Operands(k, form, may_overflow=is_scaled_in_turn), tile_k)
     k.machine.await_earlier_kernels(k)
+    prefetch_inputs(tile.operands, tile.corner, (tile_m, tile_n // form.products), k.thread, k.threads)
     is_scaled = isinstance(config.atom.instruction, ScaledInstruction)
     kind = ScaledMainloop if is_scaled else LaggingMainloop if config.lags else WaveMainloop
     mainloop = kind(tile, config.wave_tile, config.waves[:2], config.atom)
     with k.shared_scope():
         tiles = operand_tiles(form, config.atom.instruction, config.tile, k.machine.has_block_loads)
+        if config.shifts:  # only other workgroups hide the latency of loads that pass through registers
+            tiles = shifted(tiles)
+            k.resident_groups = 6 - (tile_n + sum(each.outer for each in tiles if each.is_shifted)) // 64
         pipeline = config.buffered and BufferedPipeline(tile, config.buffered, config.work)
         for step in (pipeline or MultistagePipeline(tile, tiles, config.stages)).steps():
             mainloop.multiply_add(step)
@@ -92,6 +100,7 @@ class Tiled(Instance[Gpu]):
     split: bool = False  # it multiplies f32 as bf16 pieces
     widened: bool = False  # or as f64
     scaled: bool = False  # it multiplies floats of a byte or less with the instruction that applies MX scales
+    shifts: bool = False  # it reads 16-bit lines of an odd pitch in aligned pieces
 
     takes_domains = True
 
@@ -99,7 +108,7 @@ class Tiled(Instance[Gpu]):
 
     @property
     def name(self) -> str:
-        suffix = "_split" * self.split + "_mx" * self.scaled
+        suffix = "_split" * self.split + "_mx" * self.scaled + "_shifting" * self.shifts
         return f"tiled_{self.m}x{self.n}x{self.line_bytes}B_w{'x'.join(map(str, self.waves))}{suffix}"
 
     def has_compile_penalty(self, problem: Gemm) -> bool:
@@ -109,6 +118,8 @@ class Tiled(Instance[Gpu]):
         return self.line_bytes > 64 or (self.m == self.n == 64 and not is_aligned) or (self.m > 64 and gathers_bytes)
 
     def refusal(self, problem: Gemm, chip: Gpu) -> str | None:
+        if self.shifts and min(problem.a.by_lines.strides[-2], problem.b.by_lines.strides[-2]) < 0:
+            return "it takes lines in rising order"
         fitted = self._fit(problem, chip)
         return fitted if isinstance(fitted, str) else size_refusal(problem, self.m, self.n)
 
@@ -131,7 +142,9 @@ class Tiled(Instance[Gpu]):
     def schedule(self, problem: Gemm, chip: Gpu, splits: int) -> Schedule:
         config = self._fitted(problem, chip).config
         kernel = KernelSpec(tiled_gemm, (_form(problem, chip), config), self._threads(chip))
-        return Grid.of(problem, chip, config.tile, splits).schedule(kernel, {}, config.bands)
+        return Grid.of(problem, chip, config.tile, splits).schedule(
+            kernel, span_arguments(problem) if self.shifts else {}, config.bands
+        )
 
     def _threads(self, chip: Gpu) -> int:
         return self.waves[0] * self.waves[1] * self.waves[2] * chip.wave_size
@@ -139,7 +152,7 @@ class Tiled(Instance[Gpu]):
     def _fit(self, problem: Gemm, chip: Gpu) -> "_Fitted | str":
         lines = max(self.m, self.n, self.line_bytes)
         has_buffers = chip.buffer_loads and is_in_reach(problem.a, lines) and is_in_reach(problem.b, lines)
-        return _fit(self, _form(problem, chip), chip, has_buffers)
+        return _fit(self, _form(problem, chip), chip, has_buffers and not problem.is_listed)
 
     def _fitted(self, problem: Gemm, chip: Gpu) -> "_Fitted":
         fitted = self._fit(problem, chip)
@@ -149,7 +162,7 @@ class Tiled(Instance[Gpu]):
 
 def _form(problem: Gemm, chip: Gpu) -> Form:
     """Addresses in a table are mostly aligned. A pipeline that copies asynchronously tests each, so it may hope so."""
-    if not (problem.is_indirect and chip.async_copy):
+    if problem.is_listed or not (problem.is_indirect and chip.async_copy):
         return problem.form
     a, b = (replace(x, alignment=gcd(ALIGNMENT, x.offset)) if x.indirect else x for x in (problem.a, problem.b))
     return replace(problem.form, a=a.access, b=b.access)
@@ -190,6 +203,9 @@ def _fit(instance: Tiled, stored: Form, chip: Gpu, has_buffers: bool) -> _Fitted
         return f"a wave's {rows}x{columns}x{depth} part is not made of {mma.m}x{mma.n}x{atom.depth} products"
 
     tiles = operand_tiles(stored, mma, tile, chip.block_loads)
+    tiles = shifted(tiles) if instance.shifts else tiles
+    if instance.shifts and not (stored.a.dtype is stored.b.dtype and any(each.is_shifted for each in tiles)):
+        return "it is for factors of one 16-bit type whose lines have an odd pitch"
     buffered = buffering_for(tiles, threads, form.products, is_direct=chip.direct_loads) if has_buffers else None
     tiles = buffered.tiles if buffered else tiles
     direct = [each.goes_direct(chip.async_copy) for each in tiles]
@@ -218,7 +234,7 @@ def _fit(instance: Tiled, stored: Form, chip: Gpu, has_buffers: bool) -> _Fitted
 
     stage_bytes = sum(each.elements * each.dtype.size for each in tiles)
     room = chip.shared_bytes // min(chip.registers // (threads * registers), 2)
-    stages = max(min(4, room // stage_bytes), 2) if any(direct) else 2
+    stages = max(min(4, room // stage_bytes), 2) if any(direct) and not instance.shifts else 2
     if stages * stage_bytes > chip.shared_bytes:
         return f"its two stages need {2 * stage_bytes} bytes of shared memory, and {chip.name} has {chip.shared_bytes}"
     whole = staged_bytes(accumulator, instance.m, instance.n, instance.waves[2])
@@ -237,7 +253,7 @@ def _fit(instance: Tiled, stored: Form, chip: Gpu, has_buffers: bool) -> _Fitted
     is_plain = not (atom.run or form.is_scaled or widens or operand.is_complex)
     lags = is_plain and all(direct) and sums >= _MAX_REGISTERS // 2
     return _Fitted(
-        TiledConfig(tile, instance.waves, atom, stages, bands, chip.chiplets, lags, buffered),
+        TiledConfig(tile, instance.waves, atom, stages, bands, chip.chiplets, lags, buffered, instance.shifts),
         cost.Step(
             math_cycles=prod(tile) * atom.cycles,
             shared_lines=(fragment_bytes + stage_bytes) / cost.LINE_BYTES,
@@ -267,6 +283,7 @@ INSTANCES = (
     Tiled(64, 32, 64, (2, 2, 1), split=True),
     Tiled(32, 64, 256, (1, 2, 4), split=True),
     Tiled(16, 64, 256, (1, 2, 4), split=True),
+    *(Tiled(64, n, 128, (2, 2, 1), shifts=True) for n in (64, 128)),
 )
 
 

@@ -58,6 +58,9 @@ class HopperMachine(NvidiaMachine, Hopper):
     def arrive_expecting(self, barrier: Pointer, size: Value) -> None:
         ptx(barrier.k, "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, size)
 
+    def arrive_after_copies(self, barrier: Pointer) -> None:
+        ptx(barrier.k, "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
+
     def prefetch_map(self, record: Pointer) -> None:
         ptx(record.k, "prefetch.tensormap [$0];", record)
 

@@ -17,11 +17,11 @@ from tilewright.targets.simulator.interpreter import Array, as_bytes
 from tilewright.targets.simulator.memory import (
     BIAS,
     IN_FLIGHT,
-    ITEM_BITS,
     NOBODY,
     PEER_SHIFT,
     REGION_SHIFT,
     SEVERAL,
+    WITH_LANES,
     RaceDetector,
     Region,
     SimulationError,
@@ -135,7 +135,8 @@ class SimulatedGpu:
             rival = int(rivals[first])
             if rival == IN_FLIGHT:
                 self._fail(items[first], f"{verb} a part of '{region.name}' that a copy has yet to fill")
-            who = "other work-items" if rival == SEVERAL else f"work-item {rival % (1 << ITEM_BITS) % self._threads}"
+            is_one = rival != SEVERAL and not rival & WITH_LANES
+            who = f"work-item {rival % WITH_LANES % self._threads}" if is_one else "other work-items"
             self._fail(items[first], f"{verb} a part of '{region.name}' that {who} used: a barrier is missing")
 
     def _read(self, items: Array, address: Array, size: int, align: int) -> Array:

@@ -13,6 +13,7 @@ from tilewright.targets.simulator.interpreter import Array
 REGION_SHIFT, PEER_SHIFT, BIAS = 52, 48, 1 << 47
 NOBODY, SEVERAL, IN_FLIGHT = -1, -2, -3
 ITEM_BITS = 16  # of a stamp. Those above count how often the work-item's wave had synchronised its lanes
+WITH_LANES = 1 << ITEM_BITS - 1  # in a reader's stamp: other lanes of its warp have read too
 
 
 class SimulationError(RuntimeError):
@@ -50,11 +51,14 @@ class Region:
         return self._windows[size]
 
 
+def _is_my_warp(stamps: Array, me: Array) -> Array:
+    return np.asarray((stamps >= 0) & ((stamps ^ me) & WITH_LANES - 32 == 0))
+
+
 def _are_rivals(stamps: Array, me: Array) -> Array:
     rivals: Array = (stamps != NOBODY) & (stamps != me)
     if rivals.any():
-        is_my_warp = (stamps ^ me) & ((1 << ITEM_BITS) - 32) == 0
-        rivals &= ~(is_my_warp & (stamps >> ITEM_BITS < me >> ITEM_BITS))
+        rivals &= ~(_is_my_warp(stamps, me) & (stamps >> ITEM_BITS < me >> ITEM_BITS))
     return rivals
 
 
@@ -79,7 +83,9 @@ class RaceDetector:
         cells, me = self._cells(positions, size), readers[:, None].astype(np.int32)
         before = self._reader[cells]
         self._reader[cells] = me
-        self._reader[cells[_are_rivals(before, me) | (self._reader[cells] != me)]] = SEVERAL
+        if (is_shared := _are_rivals(before, me) | ((after := self._reader[cells]) != me)).any():
+            self._reader[cells[is_shared]] |= WITH_LANES
+            self._reader[cells[(before != NOBODY) & ~_is_my_warp(before, me) | ~_is_my_warp(after, me)]] = SEVERAL
         return self._rivals(cells, me, self._writer[cells])
 
     def write(self, positions: Array, size: int, writers: Array) -> Array:

@@ -9,7 +9,7 @@ from tilewright.builder.fragments import VECTOR_BYTES
 from tilewright.builder.machine import BufferRange
 from tilewright.builder.shared_matrix import SharedMatrix, swizzled
 from tilewright.kernels.gpu.buffered.panels import PANEL, Panels, line_of
-from tilewright.kernels.gpu.pipeline import Loader, OperandTile
+from tilewright.kernels.gpu.loaders import Loader, OperandTile
 from tilewright.kernels.tensor import Tensor
 
 TURNED = 8  # lines from which a work-item takes a pair each, to make two pieces along K

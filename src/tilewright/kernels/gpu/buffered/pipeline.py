@@ -16,7 +16,8 @@ from tilewright.kernels.gpu.buffered.loaders import (
     TurningLoader,
 )
 from tilewright.kernels.gpu.buffered.panels import PANEL
-from tilewright.kernels.gpu.pipeline import OperandTile, Stage, sources_of
+from tilewright.kernels.gpu.loaders import OperandTile, sources_of
+from tilewright.kernels.gpu.pipeline import Stage
 from tilewright.kernels.gpu.tile import Tile
 from tilewright.matrix import Matrix
 

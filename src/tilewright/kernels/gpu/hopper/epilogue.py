@@ -6,15 +6,17 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import product
 
-from tilewright.arrays.dtypes import DType, f32
+from tilewright.arrays.dtypes import DType, f32, i64
 from tilewright.builder import Pointer, Value, complex_numbers
-from tilewright.builder.fragments import Place
+from tilewright.builder.fragments import VECTOR_BYTES, Place
 from tilewright.builder.hopper import WARP, WARPGROUP, WARPS, WGMMA_M, MappedTensor, hopper_of
 from tilewright.integers import ceil_div
 from tilewright.kernels.gpu import cost
 from tilewright.kernels.gpu.hopper.maps import box_corner, can_map, ragged, tensor_map
+from tilewright.kernels.gpu.inputs import prefetch_inputs
 from tilewright.kernels.gpu.tile import Corner, Tile
 from tilewright.kernels.operands import Operands
+from tilewright.kernels.tensor import Tensor
 from tilewright.matrix import Matrix
 from tilewright.problem import Form, Gemm, M, N
 from tilewright.targets.launch import Argument
@@ -22,7 +24,6 @@ from tilewright.targets.launch import Argument
 ROWS, LINE_BYTES = 16, 128
 _WARP_BYTES = 2 * ROWS * LINE_BYTES  # two buffers: TMA reads one while the warp fills the other
 _EPILOGUE_REGISTERS = 96
-_FETCHED_BYTES = 64  # what L2 takes from memory at a time
 
 Sums = tuple[list[Value], Value, Value]
 
@@ -78,24 +79,6 @@ def store_arguments(problem: Gemm, width: int) -> dict[str, Argument]:
     return {"out.maps": len(maps), "out.map0": first, "out.map1": rest}
 
 
-def _prefetch_inputs(operands: Operands, corner: Corner, rows: int, columns: int) -> None:
-    k, parts = operands.m.k, 2 if operands.form.accumulator.is_complex else 1
-    for tensor in operands.epilogue_inputs:
-        access, run = tensor.access, _FETCHED_BYTES // tensor.access.dtype.size
-        # If its rows are not known to be contiguous, its columns most likely are.
-        down = range(0, ROWS // parts, ROWS if access.row_stride == 0 else 1 if access.column_stride == 1 else run)
-        across = range(0, columns // parts, {0: columns, 1: run, None: 1}[access.column_stride])
-        blocks = 1 if access.row_stride == 0 else rows // WGMMA_M
-        for number in k.range(k.lane, blocks * len(down) * len(across), WARP):
-            rest, place = divmod(number, len(across))
-            block, line = divmod(rest, len(down))
-            row, column = (
-                (corner[0] + block * WGMMA_M) // parts + line * down.step,
-                corner[1] // parts + place * across.step,
-            )
-            k.machine.prefetch_to_l2(tensor.at(k.minimum(row, operands.m - 1), k.minimum(column, operands.n - 1)))
-
-
 def buffer_bytes(consumers: int) -> int:
     """Through which results leave. They are the end of the pipeline's room."""
     return consumers * WARPS * _WARP_BYTES
@@ -120,9 +103,9 @@ class WarpEpilogue(ABC):
         return tile.corner[0] * self._parts + self._warp % WARPS * ROWS, tile.corner[1] * self._parts
 
     def prefetch(self, tile: Tile) -> None:
-        """Ask early for what the epilogue will read, so that it waits for L2 and not for memory."""
-        rows, columns = self._shape
-        _prefetch_inputs(tile.operands, self._corner(tile), rows, columns // tile.operands.form.products)
+        rows, columns = (side // self._parts for side in self._shape)
+        shape = rows, columns // tile.operands.form.products
+        prefetch_inputs(tile.operands, tile.corner, shape, self._k.thread % WARPGROUP, WARPGROUP)
 
     def store(self, tile: Tile, blocks: Sequence[Sequence[Value]]) -> None:
         with self._k.when(tile.has_results):
@@ -226,8 +209,52 @@ class _BufferedEpilogue(WarpEpilogue):
         self._turn = k.variable(k.index(0))
 
     def _finish(self, operands: Operands, fragments: Sequence[Value], row: Value, column: Value, left: Value) -> None:
-        results = [operands.epilogue(*pair) for pair in self._pairs(fragments, row, column)]
-        self._send(operands, self._fill(results), row, column, left)
+        pairs, staged = [*self._pairs(fragments, row, column)], self._staged_input(operands)
+        if staged is None:
+            results = [operands.epilogue(*pair) for pair in pairs]
+            buffer = self._next_buffer()
+        else:
+            buffer = self._next_buffer()
+            terms = self._read_through(buffer, operands.matrix_inputs[staged], operands, (row, column))
+            results = [operands.epilogue(*pair, loaded={staged: x}) for pair, x in zip(pairs, terms, strict=False)]
+        self._fill(buffer, results)
+        self._send(operands, buffer, row, column, left)
+
+    def _staged_input(self, operands: Operands) -> str | None:
+        """One that lies as `out` does. Read in the order of the sums, it would keep L1 busy for eight times as long."""
+        size, inputs = self._buffers.dtype.size, operands.matrix_inputs.items()
+        alike = (name for name, x in inputs if x.access.column_stride == 1 and x.access.dtype.size == size)
+        return next(alike, None) if self._row_major else None
+
+    def _read_through(self, buffer: Pointer, tensor: Tensor, operands: Operands, corner: Corner) -> list[Value]:
+        """This lane's pairs of a buffer's worth of an input. Those past an edge are anything."""
+        k, buffer, start = self._k, buffer.cast(tensor.access.dtype), tensor.starting_at(*corner)
+        last_row, columns = operands.m - corner[0] - 1, operands.n - corner[1]
+
+        def by_pieces() -> None:
+            top, across = divmod(self._lane * self._piece, self._line)
+            rows = [top + more for more in range(0, ROWS, WARP * self._piece // self._line)]
+            pieces = [k.machine.load_vector(start.at(k.minimum(x, last_row), across), across < columns) for x in rows]
+            for down, piece in zip(rows, pieces, strict=True):
+                self._swizzled(buffer, down, across).store(piece, align=VECTOR_BYTES)
+
+        def by_elements() -> None:
+            for top in map(k.machine.pin, k.range(0, ROWS, ROWS // 2)):
+                places = [(top + i, self._lane + j) for i in range(ROWS // 2) for j in range(0, self._line, WARP)]
+                values = [start.at(k.minimum(i, last_row), k.minimum(j, columns - 1)).load() for i, j in places]
+                for place, value in zip(places, values, strict=True):
+                    self._swizzled(buffer, *place).store(value)
+
+        lengths = columns.to(i64) | tensor.row_stride
+        k.branch((start.origin.address() | lengths * buffer.dtype.size) % VECTOR_BYTES == 0, by_pieces, by_elements)
+        hopper_of(k).sync_warp(k)
+        places = (self._place_of_pair(index) for index in range(ROWS * self._line // (2 * WARP)))
+        pairs = [self._swizzled(buffer, *place).load(2, align=2 * buffer.dtype.size) for place in places]
+        hopper_of(k).sync_warp(k)
+        return pairs
+
+    def _place_of_pair(self, index: int) -> Corner:
+        return self._lane // 4 + index % 2 * 8, self._lane % 4 * 2 + index // 2 * 8
 
     def _swizzled(self, buffer: Pointer, row: Value, column: Value) -> Pointer:
         """TMA's swizzle: every 128 bytes, the 16-byte pieces of a line are permuted anew."""
@@ -236,12 +263,15 @@ class _BufferedEpilogue(WarpEpilogue):
         turn = column * ROWS // self._line % (ROWS // self._piece)
         return buffer + (column * ROWS + (row ^ (turn * self._piece)))
 
-    def _fill(self, pairs: Sequence[Value]) -> Pointer:
+    def _next_buffer(self) -> Pointer:
         k, buffer = self._k, self._buffers + self._turn.value * (ROWS * self._line)
         self._turn.value ^= 1
-        hopper = hopper_of(k)
-        hopper.await_stores(k, in_flight=1)
-        hopper.sync_warp(k)
+        hopper_of(k).await_stores(k, in_flight=1)
+        hopper_of(k).sync_warp(k)
+        return buffer
+
+    def _fill(self, buffer: Pointer, pairs: Sequence[Value]) -> None:
+        k, hopper = self._k, hopper_of(self._k)
         if buffer.dtype.bits == 16:
             row, column = self._lane & 8, self._lane // 16 * 8  # of the block that this lane points into
             row, column = (row + self._lane % 8, column) if self._row_major else (row, column + self._lane % 8)
@@ -250,12 +280,11 @@ class _BufferedEpilogue(WarpEpilogue):
                 hopper.store_blocks(place, pairs[first : first + 4], transpose=not self._row_major)
         else:
             for index, pair in enumerate(pairs):
-                row, column = self._lane // 4 + index % 2 * 8, self._lane % 4 * 2 + index // 2 * 8
+                row, column = self._place_of_pair(index)
                 for step, run in enumerate([pair] if self._row_major else pair):
                     self._swizzled(buffer, row, column + step).store(run, align=4 * run.width)
         hopper.fence_async_proxy(k)
         hopper.sync_warp(k)
-        return buffer
 
     def _send(self, operands: Operands, buffer: Pointer, row: Value, column: Value, left: Value) -> None:
         k, out, columns = self._k, operands.out.starting_at(row, column), operands.n - column
@@ -288,6 +317,8 @@ class _BufferedEpilogue(WarpEpilogue):
 
         is_mapped = operands.may_write(self._mapped, row, column, ROWS, self._line)
         k.branch(is_mapped, by_copy_engine, row_by_row if self._row_major else column_by_column)
-        if is_mapped is not self._mapped:  # `_fill` counts on one store in flight for each buffer, and here was none
+        if (
+            is_mapped is not self._mapped
+        ):  # `_next_buffer` counts on one store in flight for each buffer, and here was none
             with k.when(~is_mapped):
                 hopper_of(k).await_stores(k, in_flight=0)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tilewright.builder.fragments import Place
 from tilewright.kernels.gpu.hopper.decoding import CodesLoader, DecodingMainloop
+from tilewright.kernels.gpu.hopper.gathering import GatherLoader
 from tilewright.kernels.gpu.hopper.loaders import DualLoader, TmaLoader
 from tilewright.kernels.gpu.hopper.mainloops import (
     F64Mainloop,
@@ -26,6 +27,8 @@ def loaders_for(
         shared = "ab"[i], i, outers[i], policy.is_k_major(access), policy, policy.staging(i, i == left), sharers[i]
         if codes := policy.codes[i]:
             return CodesLoader(*shared, codes=codes, matrices=1 + access.is_dual)
+        if i == 0 and form.groups and form.groups.gathered:
+            return GatherLoader(*shared)
         return (DualLoader if access.is_dual else TmaLoader)(*shared)
 
     a, b = loader(0, form.a), loader(1, form.b.transposed)

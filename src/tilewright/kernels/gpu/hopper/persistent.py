@@ -1,16 +1,17 @@
 """Hopper's family for products with many tiles: persistent and warp-specialised."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Literal
 
 from tilewright.builder import Builder
-from tilewright.builder.hopper import WARPGROUP, WGMMA_M
-from tilewright.integers import ceil_div, round_up
+from tilewright.builder.hopper import WARP, WARPGROUP, WGMMA_M
+from tilewright.integers import ceil_div
 from tilewright.kernels.gpu import cost
 from tilewright.kernels.gpu.hopper import epilogue as store
 from tilewright.kernels.gpu.hopper.epilogue import warp_epilogue
 from tilewright.kernels.gpu.hopper.family import HopperInstance, bytes_moved, for_each_form
+from tilewright.kernels.gpu.hopper.gathering import GatheringPipeline, GatherLoader, gathering_refusal
 from tilewright.kernels.gpu.hopper.loaders import TmaLoader
 from tilewright.kernels.gpu.hopper.mainloops import Mainloop
 from tilewright.kernels.gpu.hopper.parts import loaders_for, mainloop_for
@@ -23,7 +24,7 @@ from tilewright.kernels.gpu.scheduler import size_refusal
 from tilewright.kernels.gpu.tile import edge_arguments
 from tilewright.kernels.groups import most_tiles
 from tilewright.kernels.operands import Operands, gemm_arguments
-from tilewright.problem import Form, Gemm
+from tilewright.problem import Form, Gemm, M, N
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import KernelSpec, Schedule
 
@@ -32,6 +33,7 @@ _ENOUGH_STAGES = 8  # to cover the latency of memory
 _DRIFTING = 0.25  # the share of a cluster's reads that no longer come together, after the first wave
 _TILE_OVERHEAD = 32  # in columns: what a tile costs however narrow it is
 _STARVED = 1.1  # times as long, for tiles that wait for L2
+_BETWEEN_GROUPS = 1.08  # times as long, for consumers that have nothing to hide their seek of a group behind
 _IN_STEP = 3  # so many neighbours of one pace read a line at nearly the same time
 
 
@@ -47,15 +49,15 @@ def persistent_gemm(
 ) -> None:
     """A producer fills the pipeline, tile after tile, while consumer warpgroups multiply and store."""
     warps = roles.assign(k)
-    pipeline = Pipeline(k, (a, b), stages, warps.reading)
+    pipeline = (GatheringPipeline if isinstance(a, GatherLoader) else Pipeline)(k, (a, b), stages, warps.reading)
     pipeline.publish()
     operands = Operands(k, form)
     with warps.producer():
-        for tile in scheduler.tiles(operands):
-            pipeline.fill(tile)
+        for tile in scheduler.tiles(operands, lanes=min(roles.producers, WARP)):
+            pipeline.fill(tile, roles.producers)
         pipeline.drain()
     with warps.consumers(), warp_epilogue(form, pipeline.end, warps.warp, roles.consumers, mainloop.shape) as epilogue:
-        for tile in warps.share(scheduler.tiles(operands), pipeline):
+        for tile in warps.share(scheduler.tiles(operands, lanes=WARP), pipeline):
             epilogue.prefetch(warps.part(tile))
             epilogue.store(warps.part(tile), warps.multiply(mainloop, pipeline, tile))
 
@@ -68,7 +70,7 @@ class Persistent(HopperInstance):
     pingpong: bool = False  # the consumers take whole tiles in turn, so one's epilogue hides behind the other
     swapped: bool = False  # it computes the transpose, since wgmma is free in width but not in height
 
-    can_split = False
+    can_split, gathers = False, True
 
     @property
     def name(self) -> str:
@@ -80,7 +82,7 @@ class Persistent(HopperInstance):
             return True
         if problem.form.operand.bits >= 32:  # whose tiles do not narrow
             return self.n > (96 if self.swapped else 128)
-        return self.n % _NARROWING != 0 or (self.swapped and self.n > 128)
+        return self.n % _NARROWING != 0 or (self.swapped and self.n != 128)
 
     @property
     def is_swapped(self) -> bool:
@@ -94,10 +96,13 @@ class Persistent(HopperInstance):
         """The workgroups down and across that share tiles."""
         return 1 + (self.pair == "m"), 1 + (self.pair == "n")
 
+    @property
+    def consumers(self) -> int:
+        return 3 if self.m == 3 * WGMMA_M else 2
+
     @cached_property
     def roles(self) -> Roles:
-        consumers = 3 if self.m == 3 * WGMMA_M else 2
-        return Roles(consumers, self.pingpong, self.m * self.n // (1 if self.pingpong else consumers))
+        return Roles(self.consumers, self.pingpong, self.m * self.n // (1 if self.pingpong else self.consumers))
 
     @property
     def consumer_rows(self) -> int:
@@ -128,7 +133,11 @@ class Persistent(HopperInstance):
         """And whether they reach into the epilogue's buffers, as they may if no tile follows. That costs a barrier."""
         loaders, room = self.loaders(form, grid.width), chip.shared_bytes - BARRIER_BYTES
         beside = stages_in(room - store.buffer_bytes(self.roles.consumers), loaders)
-        stages = stages_in(room, loaders) if grid.waves == 1 and beside < _ENOUGH_STAGES else beside
+        stages = (
+            stages_in(room, loaders)
+            if grid.waves == 1 and beside < _ENOUGH_STAGES and not isinstance(loaders[0], GatherLoader)
+            else beside
+        )
         return stages, stages > beside
 
     def grid(self, problem: Gemm, chip: Gpu) -> PersistentGrid:
@@ -139,7 +148,8 @@ class Persistent(HopperInstance):
             return (grid.waves + grid.tiles / grid.slots) * (grid.width + _TILE_OVERHEAD) * waiting
 
         like = problem.evened
-        grids = (PersistentGrid.of(like, chip, (self.m, width), self.parts) for width in self.widths(problem.form))
+        widths = [self.n] if like.uneven == N else self.widths(problem.form)
+        grids = (PersistentGrid.of(like, chip, (self.m, width), self.parts) for width in widths)
         best = min(grids, key=effort)
         if problem.groups:  # whose tiles only the device can count
             tiles = most_tiles(problem, (best.rows, best.columns // problem.form.products))
@@ -152,6 +162,10 @@ class Persistent(HopperInstance):
         return problem.m < problem.n and -rows % self.m >= self.consumer_rows
 
     def tile_refusal(self, problem: Gemm, policy: MainloopPolicy) -> str | None:
+        if problem.slots and self != Persistent(128, 256):
+            return "gathered rows come at half of TMA's pace, which only the widest tile hides"
+        if problem.slots and (reason := gathering_refusal(problem, policy)):
+            return reason
         problem = self.oriented(problem)
         if not policy.on_wgmma and (self.pair or self.pingpong):
             return "f64 is too slow to gain from shared loads or from taking turns"
@@ -176,9 +190,8 @@ class Persistent(HopperInstance):
             cost.reread(problem, rows * down * self.parts[0], columns * across * self.parts[1])
             for down, across in (raster.block, (1, 1))
         )
-        wanted = (
-            problem.batch * round_up(problem.m, rows // self.roles.cooperating) / rows * ceil_div(problem.n, columns)
-        )
+        down = problem.tiles_along(M, rows // self.roles.cooperating) / self.roles.cooperating
+        wanted = problem.batch * down * problem.tiles_along(N, columns)
         l2_lines = parts * steps * step.requested_lines / chip.sms
         work = cost.Work(
             step,
@@ -197,7 +210,8 @@ class Persistent(HopperInstance):
             cluster=grid.size > 1,
         )
         rates = cost.ONE_WAVE if grid.waves == 1 else cost.PERSISTENT
-        return cost.sustained(cost.seconds(work, rates, chip), work, chip)
+        is_exposed = problem.uneven is not None and not (self.pingpong or self.decodes)
+        return cost.sustained(cost.seconds(work, rates, chip), work, chip) * (_BETWEEN_GROUPS if is_exposed else 1)
 
     def mapped_schedule(self, problem: Gemm, factors: Factors, chip: Gpu, splits: int) -> Schedule:
         problem, factors = self.oriented(problem), factors[::-1] if self.swapped else factors
@@ -220,6 +234,8 @@ def _kernel(instance: Persistent, form: Form, shared_bytes: int) -> KernelSpec:
     kind = GroupedScheduler if form.groups else PersistentScheduler
     scheduler = kind((a.results, b.results), instance.parts, a.policy.depth, narrows=len(widths) > 1)
     stages, roles = Stages(room, stages_in(room, instance.loaders(form, widths[-1]))), instance.roles
+    if form.groups:
+        roles = replace(roles, producers=WARPGROUP if form.groups.gathered else WARP)
     facts = form, scheduler, a, b, instance.mainloop(form), roles, stages
     return KernelSpec(persistent_gemm, facts, (roles.consumers + 1) * WARPGROUP)
 
@@ -227,7 +243,7 @@ def _kernel(instance: Persistent, form: Form, shared_bytes: int) -> KernelSpec:
 # Pairs are few, since neighbours' reads merge without them. They pay at the power limit, and on rows off cache lines.
 INSTANCES = (
     *(Persistent(128, n, swapped=swapped) for swapped in (False, True) for n in (256, 192, 128, 96)),
-    Persistent(128, 64),
+    *(Persistent(128, 64, swapped=swapped) for swapped in (False, True)),
     *(Persistent(192, n) for n in (192, 96, 64)),
     Persistent(192, 192, swapped=True),
     *(Persistent(256, 192, swapped=swapped) for swapped in (False, True)),

@@ -1,6 +1,7 @@
 """Stages of shared memory, which one thread has TMA fill and consumer warpgroups read, with an mbarrier each way."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from math import prod
 from typing import NamedTuple
 
@@ -82,10 +83,12 @@ class _Position:
 class Pipeline:
     """A stage holds the left operand's tile and then the right one's. Every thread keeps its own position."""
 
+    _arrivals = 1  # that fill a stage
+
     def __init__(self, k: Builder, loaders: tuple[TmaLoader, TmaLoader], stages: Stages, reading_warps: int) -> None:
         self.k, self.loaders, self._stages, self._pitch = k, loaders, k.argument("stages"), k.argument("stage_pitch")
         self._sharers = loaders[0].sharers * loaders[1].sharers
-        self._full = Mbarriers.allocate(k, "full", stages.most, arrivals=1)
+        self._full = Mbarriers.allocate(k, "full", stages.most, self._arrivals)
         # A stage is filled by all that share tiles, so it is empty once they all have read it.
         self._empty = Mbarriers.allocate(k, "empty", stages.most, arrivals=reading_warps * self._sharers)
         with k.shared_scope():  # whatever is allocated next may be used once the pipeline has drained
@@ -107,33 +110,42 @@ class Pipeline:
 
     # For the producer
 
-    def fill(self, tile: Tile) -> None:
+    def fill(self, tile: Tile, threads: int = 1) -> None:
         """Each choice of the factor that streams has its own loop, as the other loads must carry no cache hint at all.
 
         Even with evict_normal, lines that many SMs read arrive at half the pace.
         """
         for number, streamed in enumerate(_STREAMED):
             with self.k.when(self.k.argument("streaming") == number):
-                self._fill(tile, streamed)
+                self._fill(tile, streamed, threads)
 
-    def _fill(self, tile: Tile, streamed: int | None) -> None:
+    def _fill(self, tile: Tile, streamed: int | None, threads: int) -> None:
+        """A whole warp keeps the position, or ptxas would take it out of the uniform registers that TMA reads."""
         k = self.k
         for step in k.range(tile.first, tile.first + tile.steps):
             with k.when(step == tile.first):  # in the loop, or ptxas would put the arithmetic above behind it
                 k.machine.await_earlier_kernels(k)
-            stage, parity = self._position.now
-            self._empty.wait(stage, parity ^ 1)
-            self._full.arrive_expecting(stage, k.argument("stage_bytes"))
-            for operand, loader in enumerate(self.loaders):
-                targets = loader.pieces(self.tile(operand, stage))
-                loader.load(targets, tile, step, self._full.first + stage, once=loader.factor == streamed)
+            stage = self._claim_stage()
+            with k.when(hopper_of(k).elect_one(k)) if threads > 1 else nullcontext():
+                self._load(stage, tile, step, streamed)
             self._position.advance()
+
+    def _load(self, stage: Value, tile: Tile, step: Value, streamed: int | None) -> None:
+        self._full.arrive_expecting(stage, self.k.argument("stage_bytes"))
+        for operand, loader in enumerate(self.loaders):
+            targets = loader.pieces(self.tile(operand, stage))
+            loader.load(targets, tile, step, self._full.first + stage, once=loader.factor == streamed)
+
+    def _claim_stage(self) -> Value:
+        """The next one, once it is empty."""
+        stage, parity = self._position.now
+        self._empty.wait(stage, parity ^ 1)
+        return stage
 
     def drain(self) -> None:
         """A workgroup must outlive the arrivals that its cluster sends it."""
         for _ in self.k.range(0, self._stages if self._sharers > 1 else 0):
-            stage, parity = self._position.now
-            self._empty.wait(stage, parity ^ 1)
+            self._claim_stage()
             self._position.advance()
 
     # For a consumer

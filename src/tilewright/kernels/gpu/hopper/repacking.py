@@ -21,6 +21,7 @@ from tilewright.targets.launch import COUNTERS, Address, Schedule
 CHUNK_BYTES = 1 << 30  # a product that needs more copied is done in parts
 _LAUNCH_SECONDS = 1.6e-6  # the device takes 1.3; the rest settles ties, since each launch costs the host too
 _PASSES = 1.05
+_LONG_BYTES = 14 << 20  # of a product's larger factor, from which on a copy of the other may pay
 
 Pieces = tuple[Matrix, ...]  # the pieces of a, or of b transposed and then of its dual, as TMA finds them
 Factors = tuple[Pieces, Pieces]
@@ -30,11 +31,12 @@ Product = Callable[[Gemm, Factors], Schedule]
 class _Factor:
     """a, or b transposed, and the copy of it that is needed, if any."""
 
-    def __init__(self, matrix: Matrix, staging: Staging, k_major: bool) -> None:
+    def __init__(self, matrix: Matrix, staging: Staging, k_major: bool, is_moved: bool) -> None:
         self.matrix, self._k_major = matrix, k_major
         self._lines = _as_real(matrix if k_major else matrix.transposed, k_major and not staging.by_lanes)
         is_read_as_it_is = self._lines.dtype is (f32 if staging.dtype is tf32 else staging.dtype)
         in_place = is_read_as_it_is and staging.pieces == 1 and self._lines.strides[-1] == 1 and can_map(self._lines)
+        in_place = in_place and not is_moved
         self.copy = None if in_place else Copy(self._lines, staging.dtype, staging.pieces)
         if in_place:  # TMA then rounds f32 to tf32, and so keeps a NaN that wgmma would cut short to Inf
             self._lines = replace(self._lines, dtype=staging.dtype)
@@ -60,13 +62,28 @@ def _rows_joined(piece: Matrix) -> Matrix:
     return replace(piece, shape=shape, strides=(*piece.strides[:-3], *piece.strides[-2:]))
 
 
+def _worth_realigning(problem: Gemm) -> int | None:
+    """The number of a short factor whose lines split sectors, which every workgroup would load at half the pace.
+
+    With fewer rows it is too small a part of the loads, and with more, pairs of workgroups share them by multicast.
+    """
+    number = int(problem.n < problem.m)
+    short, long = (problem.a, problem.b)[:: -1 if number else 1]
+    is_plain = problem.is_dense and problem.batch == 1 and problem.form.operand.size <= 2 and not problem.is_encoded
+    pays = 80 <= min(problem.m, problem.n) <= 384 and long.distinct_bytes >= _LONG_BYTES
+    return number if is_plain and pays and short.splits_sectors else None
+
+
 class Repacking:
     def __init__(self, problem: Gemm, left: int) -> None:
         """Of a and b, number `left` is the left operand."""
         policy = policy_of(problem.form)
-        self._problem, self._left, self._policy = problem, left, policy
+        self._problem, self._left, self._policy, moved = problem, left, policy, _worth_realigning(problem)
         self._factors = [
-            [_Factor(each, policy.staging(index, index == left), policy.is_k_major(x.access)) for each in x.both]
+            [
+                _Factor(each, policy.staging(index, index == left), policy.is_k_major(x.access), index == moved)
+                for each in x.both
+            ]
             for index, x in enumerate((problem.a, problem.b.transposed))
         ]
         copied = [each for both in self._factors for each in both if each.copy]

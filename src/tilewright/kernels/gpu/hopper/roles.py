@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from tilewright.builder import Builder, Value
-from tilewright.builder.hopper import WARPGROUP, WARPS, Mbarriers, hopper_of
+from tilewright.builder.hopper import WARP, WARPGROUP, WARPS, Mbarriers, hopper_of
 from tilewright.kernels.gpu.hopper.mainloops import USUAL_REGISTERS, Blocks, Mainloop
 from tilewright.kernels.gpu.hopper.pipeline import Pipeline
 from tilewright.kernels.gpu.tile import Tile
@@ -18,6 +18,7 @@ class Roles:
     consumers: int  # warpgroups
     pingpong: bool
     sums: int  # that each holds
+    producers: int = 1  # threads: a warp's seek a tile's group together, and a warpgroup's also gather its rows
 
     @property
     def cooperating(self) -> int:
@@ -27,8 +28,10 @@ class Roles:
     @property
     def registers(self) -> tuple[int, int]:
         """For a thread of the producer, and of a consumer."""
-        if self.consumers == 3:
-            return 32, 160
+        if self.consumers > 2:
+            return (32, 160) if self.consumers == 3 else (32, 112)
+        if self.producers == WARPGROUP:
+            return 56, 224
         return (24, 240) if self.sums >= WARPGROUP * 128 else (40, USUAL_REGISTERS)
 
     def assign(self, k: Builder) -> Cooperative:
@@ -44,13 +47,17 @@ class Cooperative:
 
     @contextmanager
     def producer(self) -> Iterator[None]:
-        """One thread. setmaxnreg works only if the roles are the two branches of one test."""
+        """setmaxnreg works only if the roles are the two branches of one test."""
         k, first = self._k, self._roles.consumers * WARPS
         self.warp = k.machine.uniform(k.wave)
         producing, self._consuming = k.fork(self.warp >= first)
         with producing:
             self._hopper.keep_registers(k, self._roles.registers[0], more=False)
-            with k.when(self.warp == first), k.when(self._hopper.elect_one(k)):
+            with ExitStack() as narrowed:
+                if self._roles.producers <= WARP:
+                    narrowed.enter_context(k.when(self.warp == first))
+                if self._roles.producers == 1:
+                    narrowed.enter_context(k.when(self._hopper.elect_one(k)))
                 yield
 
     @contextmanager
@@ -73,8 +80,8 @@ class Cooperative:
 
     def multiply(self, mainloop: Mainloop, pipeline: Pipeline, tile: Tile) -> Blocks:
         """Past an edge it only lets the stages pass: at the power limit, sums that nobody wants cost time."""
-        k, is_wanted = self._k, self.part(tile).has_results
-        with k.when(~is_wanted & (tile.steps > 0)):
+        k, is_wanted = self._k, self.part(tile).has_results & (tile.steps > 0)
+        with k.when(~is_wanted):
             for _ in k.range(0, tile.steps):
                 pipeline.release(pipeline.await_stage())
             self._issued()
@@ -112,8 +119,8 @@ class PingPong(Cooperative):
         return 0
 
     def multiply(self, mainloop: Mainloop, pipeline: Pipeline, tile: Tile) -> Blocks:
-        with self._k.when(tile.steps > 0):
-            self._turns.wait(self.warp // WARPS, self._parity.value)
+        """A tile without steps takes its turn too, since the next one may have some."""
+        self._turns.wait(self.warp // WARPS, self._parity.value)
         self._parity.value ^= 1
         return super().multiply(mainloop, pipeline, tile)
 

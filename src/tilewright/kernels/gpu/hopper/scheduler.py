@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from math import prod
+from math import ceil, prod
 from typing import NamedTuple
 
 from tilewright.builder.fragments import Place
@@ -14,7 +14,7 @@ from tilewright.kernels.gpu.tile import Tile
 from tilewright.kernels.groups import GroupCursor
 from tilewright.kernels.operands import Operands
 from tilewright.kernels.triangle import count_tiles
-from tilewright.problem import Gemm, K
+from tilewright.problem import Gemm, K, M, N
 from tilewright.targets.chips import Gpu
 from tilewright.targets.launch import Argument, KernelSpec, Launch, Schedule
 
@@ -36,8 +36,12 @@ class PersistentGrid(NamedTuple):
     def of(cls, problem: Gemm, chip: Gpu, part: Place, pair: Place) -> "PersistentGrid":
         rows, columns, parts = part[0] * pair[0], part[1] * pair[1], policy_of(problem.form).parts
         down, across = ceil_div(problem.m * parts, rows), ceil_div(problem.columns * parts, columns)
-        each = count_tiles(problem.n * parts, (rows, columns), problem.triangle.is_upper) if problem.triangle else 0
-        return cls(rows, columns, pair, chip.sms // prod(pair), down, across, problem.batch * (each or down * across))
+        each: float = down * across
+        if problem.triangle:
+            each = count_tiles(problem.n * parts, (rows, columns), problem.triangle.is_upper)
+        elif problem.uneven is not None:
+            each = problem.tiles_along(M, rows) * problem.tiles_along(N, columns // problem.form.products)
+        return cls(rows, columns, pair, chip.sms // prod(pair), down, across, ceil(problem.batch * each))
 
     @property
     def width(self) -> int:
@@ -90,7 +94,7 @@ class PersistentScheduler:
     depth: int  # of a step
     narrows: bool  # whether a launch says how wide the tiles are
 
-    def tiles(self, operands: Operands) -> Iterator[Tile]:
+    def tiles(self, operands: Operands, lanes: int) -> Iterator[Tile]:
         k, (down, across) = operands.m.k, self.pair
         shape = self.shape[0], k.argument("width") if self.narrows else self.shape[1]
         mine, rank = divmod(k.group, down * across)
@@ -104,11 +108,14 @@ class PersistentScheduler:
 class GroupedScheduler(PersistentScheduler):
     """The same waves, over the tiles of one group after another."""
 
-    def tiles(self, operands: Operands) -> Iterator[Tile]:
+    def tiles(self, operands: Operands, lanes: int) -> Iterator[Tile]:
         k, (down, across), groups = operands.m.k, self.pair, operands.form.groups
         shape = self.shape[0], k.argument("width") if self.narrows else self.shape[1]
         mine, rank = divmod(k.group, down * across)
-        cursor, number = GroupCursor(operands, (shape[0] * down, shape[1] * across)), k.variable(mine)
+        cursor, number = (
+            GroupCursor(operands, (shape[0] * down, shape[1] * across), lanes),
+            k.variable(mine),
+        )
         with k.loop_while(lambda: cursor.seek(number.value)):
             group, row, column = cursor.tile(number.value)
             corner = (row * down + rank % down) * shape[0], (column * across + rank % across) * shape[1]

@@ -23,6 +23,7 @@ from tilewright.kernels.gpu.hopper.parts import loaders_for, mainloop_for
 from tilewright.kernels.gpu.hopper.pipeline import BARRIER_BYTES, Pipeline, Stages, pipeline_arguments, stages_in
 from tilewright.kernels.gpu.hopper.policy import MainloopPolicy
 from tilewright.kernels.gpu.hopper.repacking import Factors
+from tilewright.kernels.gpu.inputs import prefetch_inputs
 from tilewright.kernels.gpu.scheduler import Grid, SplitKScheduler, size_refusal
 from tilewright.kernels.gpu.tile import edge_arguments
 from tilewright.kernels.operands import Operands
@@ -64,6 +65,9 @@ def sliced_gemm(
         hopper.sync_warp(k)
         hopper.named_barrier(k, 0, k.threads)
     with consumers:
+        if tile.operands.epilogue_inputs:
+            k.machine.await_earlier_kernels(k)
+            prefetch_inputs(tile.operands, tile.owned, (a.results, b.results), k.thread, consumer_warps * WARP)
         (sums,) = mainloop.run(pipeline, tile, warp // WARPS * WGMMA_M)
         hopper.named_barrier(k, 0, k.threads)  # all have finished with the stages
         if is_swapped:

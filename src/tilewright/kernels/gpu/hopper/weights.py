@@ -4,6 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from tilewright.builder.hopper import WGMMA_M
 from tilewright.kernels.gpu import cost
 from tilewright.kernels.gpu.chunks import weights_as_b
 from tilewright.kernels.gpu.hopper.family import HopperInstance
@@ -98,6 +99,11 @@ class DecodingPersistent(_Decoding, Persistent):
         return f"hopper_decoding_{self.m}x{self.n}" + "_pair" * bool(self.pair)
 
     @property
+    def consumers(self) -> int:
+        """With few rows of activations decoding takes the time, and needs as many warps as there can be."""
+        return self.m // WGMMA_M
+
+    @property
     def stage_shape(self) -> tuple[int, int, int]:
         return self.n, self.m, _STAGE_BYTES
 
@@ -108,4 +114,5 @@ INSTANCES = (
     *(DecodingSliced(m, n) for m, n in ((16, 192), (32, 192), (64, 192), (16, 256))),
     *(DecodingPersistent(m, n) for m, n in ((128, 256), (128, 192), (128, 128), (192, 192), (192, 128))),
     DecodingPersistent(128, 256, "m"),
+    *(DecodingPersistent(m, n) for m, n in ((256, 16), (192, 16), (256, 32), (192, 48), (192, 96))),
 )

@@ -63,6 +63,15 @@ class SimulatedHopperMachine(SimulatedMachine, Hopper):
     def arrive_expecting(self, barrier: Pointer, size: Value) -> None:
         _run(barrier.k, "arrive", barrier, size)
 
+    def arrive_after_copies(self, barrier: Pointer) -> None:
+        """The copies land at once, which no reader can tell: it is ordered behind them by the mbarrier alone."""
+        k = barrier.k
+        self.commit_copies(k)
+        self.await_copies(k, in_flight=0)
+        self.fence_async_proxy(k)
+        self.sync_warp(k)
+        _run(k, "arrive", barrier, k.index(0))
+
     def prefetch_bytes(self, place: Pointer, size: Value) -> None:
         is_aligned = (place.address(i64) | size.to(i64)) & 15 == 0
         self.expect(is_aligned & (size > 0), ["prefetches ", size, " bytes that are no aligned pieces of 16"])
