@@ -23,7 +23,8 @@ def architecture(chip):
 class Tinygrad:
     def __init__(self, archive, folder):
         with tarfile.open(archive) as packed:
-            packed.extractall(folder, filter="data")
+            packed.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python 3.11.2 has none
+            packed.extractall(folder)
         _mend_high_registers(folder / "test/mockgpu/amd/emu.py")
         sys.path.insert(0, str(folder))
         self._emu = emu = import_module("test.mockgpu.amd.emu")
