@@ -114,7 +114,7 @@ def trains_as_fast_on_torch(weight: Tensor) -> bool:
 
 @cache
 def _has_matrix_units() -> bool:
-    """AMX, or what Arm's processors may have. torch uses them for 16 bits, and we do not."""
+    """AMX, or what Arm's processors may have. torch uses them for 16 bits, and we are not ahead of it there."""
     return platform.machine().lower() not in ("x86_64", "amd64") or bool(torch.cpu._is_amx_tile_supported())
 
 
