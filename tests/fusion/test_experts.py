@@ -43,5 +43,7 @@ def test_a_layer_matches_a_loop(backend, tokens, scheme, batch_invariant):
     assert (np.linalg.norm(error, axis=1) < 0.01 * np.linalg.norm(expected, axis=1)).all()
     kernels = {launch.kernel.name for launch in describe(Experts, arrays, settings).schedule.launches}
     assert ("route" in str(kernels)) == (tokens > 1 or batch_invariant)
+    if scheme or batch_invariant or tokens == 1 or backend.target in ("cpu", "sim:sm_80"):  # where no loader gathers
+        assert ("gather_rows" in kernels) == (tokens > 1 or batch_invariant)
     if tokens == 64 and backend.target == SMALL_HOPPER:
         assert "gather_rows" not in kernels, "the first product's loader gathers these"
